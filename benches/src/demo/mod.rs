@@ -1,0 +1,1 @@
+//! Workloads that check their own answers.

@@ -1,0 +1,1 @@
+//! A stencil split across PEs.

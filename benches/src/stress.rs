@@ -1,0 +1,1 @@
+//! A mixed workload that looks for lost writes.

@@ -1,0 +1,1 @@
+//! OpenSHMEM's C interface to uvm's teams.

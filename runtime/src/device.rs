@@ -1,0 +1,157 @@
+//! A runtime's devices: what they report, and lending memory to them.
+
+use uvm::{Borrower, DeviceInfo, Piece, fail};
+
+use crate::{Access, DeviceKind, Location, Region, Result, Runtime, Stream, kernel};
+
+/// One of a runtime's devices.
+#[derive(Clone, Debug)]
+pub struct Device {
+    runtime: Runtime,
+    index: usize,
+}
+
+impl Device {
+    /// The [query](Self::query) for [`cache_line`](Self::cache_line).
+    pub const CACHE_LINE: u32 = 0x101D;
+    /// The [query](Self::query) for what kernels can do with force-host memory: a set of the
+    /// `HOST_` bits.
+    pub const HOST_MEMORY_CAPABILITIES: u32 = 0x4190;
+    /// The [query](Self::query) for how kernels can end themselves: a set of the `TERMINATION_`
+    /// bits.
+    pub const TERMINATION_CAPABILITIES: u32 = 0x41EE;
+
+    /// Kernels can read and write force-host memory.
+    pub const HOST_ACCESS: u64 = 1;
+    /// Kernels can use atomics on it.
+    pub const HOST_ATOMIC_ACCESS: u64 = 2;
+    /// The host can use it while kernels do.
+    pub const HOST_CONCURRENT_ACCESS: u64 = 4;
+    /// Kernels' atomics on it are atomic against the host's.
+    pub const HOST_CONCURRENT_ATOMIC_ACCESS: u64 = 8;
+
+    /// A kernel can end itself with success.
+    pub const TERMINATION_SUCCESS: u64 = 1;
+    /// A kernel can end itself with failure.
+    pub const TERMINATION_FAILURE: u64 = 2;
+    /// An event tells why its kernel ended.
+    pub const TERMINATION_REASON: u64 = 4;
+
+    pub(crate) fn new(runtime: Runtime, index: usize) -> Self {
+        Self { runtime, index }
+    }
+
+    /// The runtime that it belongs to.
+    pub fn runtime(&self) -> &Runtime {
+        &self.runtime
+    }
+
+    /// Its number in the runtime.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// The location of its pool.
+    pub fn location(&self) -> Location {
+        Location::Device(self.index)
+    }
+
+    /// What it is made of.
+    pub fn kind(&self) -> DeviceKind {
+        self.info().kind
+    }
+
+    /// A name for people, such as the card's.
+    pub fn name(&self) -> &str {
+        &self.info().name
+    }
+
+    /// The most that its pool holds, in bytes.
+    pub fn capacity(&self) -> usize {
+        self.info().capacity
+    }
+
+    /// The threads that run one kernel, or a GPU's multiprocessors.
+    pub fn workers(&self) -> usize {
+        self.info().workers
+    }
+
+    /// The size of its cache line.
+    pub fn cache_line(&self) -> usize {
+        self.info().cache_line
+    }
+
+    /// Answers one of the numbered queries, which have OpenCL's values.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the number is none of them.
+    pub fn query(&self, query: u32) -> Result<u64> {
+        Ok(match query {
+            Self::CACHE_LINE => self.cache_line() as u64,
+            Self::HOST_MEMORY_CAPABILITIES => {
+                let atomics = Self::HOST_ATOMIC_ACCESS | Self::HOST_CONCURRENT_ATOMIC_ACCESS;
+                Self::HOST_ACCESS
+                    | Self::HOST_CONCURRENT_ACCESS
+                    | if self.info().host_atomics { atomics } else { 0 }
+            }
+            Self::TERMINATION_CAPABILITIES => {
+                Self::TERMINATION_SUCCESS | Self::TERMINATION_FAILURE | Self::TERMINATION_REASON
+            }
+            _ => fail!(InvalidValue, "{query:#x} is not a device query"),
+        })
+    }
+
+    /// A new stream on this device.
+    ///
+    /// # Errors
+    ///
+    /// Fails if no thread can be started.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self.clone())
+    }
+
+    /// Brings `ranges` to the device and keeps them there, for work that the runtime does not
+    /// launch itself. They are resident when this returns.
+    ///
+    /// While a range is lent to a GPU, a touch from the host waits for the loan to end. If that
+    /// could never happen, because the touching thread made the loan, the process aborts with a
+    /// message. A range lent to a thread device stays usable from any thread.
+    ///
+    /// # Errors
+    ///
+    /// Fails if a range is not in one allocation or is held, inside a kernel, and if the ranges do
+    /// not fit in the pool beside those that this thread has lent already.
+    pub fn lend(&self, ranges: &[(Region, Access)]) -> Result<Loan> {
+        kernel::refuse_inside("lend")?;
+        let lent = self.pieces(ranges).and_then(|pieces| {
+            self.runtime.shared.engine.lend(self.index, pieces, Borrower::Caller)
+        });
+        Ok(Loan { _loan: lent.map_err(|error| error.context("lend"))? })
+    }
+
+    pub(crate) fn pieces(&self, ranges: &[(Region, Access)]) -> Result<Vec<(Piece, Access)>> {
+        let piece = |&(region, access): &(Region, Access)| {
+            let piece = self.runtime.shared.registry.resolve(region).transpose()?;
+            Some(piece.map(|piece| (piece, access)))
+        };
+        ranges.iter().filter_map(piece).collect()
+    }
+
+    fn info(&self) -> &DeviceInfo {
+        &self.runtime.shared.engine.devices()[self.index]
+    }
+}
+
+impl From<&Device> for Location {
+    fn from(device: &Device) -> Self {
+        device.location()
+    }
+}
+
+/// Ranges that are lent to a device. Dropping it ends the loan at once.
+#[derive(Debug)]
+#[must_use = "the loan ends when this is dropped"]
+pub struct Loan {
+    _loan: uvm::Loan,
+}

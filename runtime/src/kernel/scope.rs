@@ -1,0 +1,161 @@
+//! Launching kernels that borrow.
+//!
+//! As with `std::thread::scope`, soundness rests on the scope draining its stream before it
+//! returns or unwinds, and never on a destructor.
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+use std::panic::{self, AssertUnwindSafe};
+
+use uvm::{Engine, fail};
+
+use super::args::Brand;
+use super::args::sealed::{Binding, View};
+use super::{Args, Body, Grid, Group, Launch, Lent, refuse_inside};
+use crate::stream::{Uses, Work};
+use crate::{Batch, Element, ErrorKind, Event, Location, Region, Result, Status, Stream};
+
+/// Queues commands that borrow from outside [`Stream::scope`].
+///
+/// Its calls return events and never fail by themselves: a command that is wrong fails in its turn,
+/// and the scope returns that error.
+///
+#[doc = include_str!("promises.md")]
+#[derive(Debug)]
+pub struct Scope<'scope, 'env: 'scope> {
+    stream: &'env Stream,
+    /// The commands that have not been seen to complete.
+    events: RefCell<Vec<Event>>,
+    _scope: Brand<'scope>,
+    _env: Brand<'env>,
+}
+
+impl Stream {
+    /// Calls `body`, which may queue kernels that borrow, and then waits for the stream.
+    ///
+    /// # Errors
+    ///
+    /// Returns the first failure of the scope's commands, or the earlier one that made the stream
+    /// skip them. The stream then works again. Refused inside a kernel.
+    ///
+    /// # Panics
+    ///
+    /// Passes on a panic of `body`, after waiting.
+    pub fn scope<'env, R>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R,
+    ) -> Result<R> {
+        refuse_inside("scope").and(Engine::check_process())?;
+        let scope = Scope {
+            stream: self,
+            events: RefCell::default(),
+            _scope: PhantomData,
+            _env: PhantomData,
+        };
+        let returned = panic::catch_unwind(AssertUnwindSafe(|| body(&scope)));
+        let drained = self.synchronize();
+        let returned = returned.unwrap_or_else(|payload| panic::resume_unwind(payload));
+
+        // Another thread may have synchronised the stream meanwhile, and taken the failure.
+        let own = scope.events.take().iter().try_for_each(Event::wait);
+        match own {
+            Err(error) if error.kind() != ErrorKind::Skipped => Err(error),
+            _ => drained.and(own).map(|()| returned),
+        }
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Hands `slice`, which may be a whole buffer, to this scope's kernels for writing.
+    pub fn lend<T: Element>(&'scope self, slice: &'scope mut [T]) -> Lent<'scope, T> {
+        Lent::new(slice)
+    }
+
+    /// Queues `kernel`, to be called once for each group with its share of [`args`](Args).
+    ///
+    /// It may also capture anything that outlives the scope. Managed memory that it reaches that
+    /// way migrates just the same.
+    #[track_caller]
+    pub fn launch<A: Args<'scope>>(
+        &'scope self,
+        args: A,
+        kernel: impl for<'call> Fn(&'call Group<'call>, <A::View as View>::Item<'call>)
+        + Send
+        + Sync
+        + 'scope,
+    ) -> Event {
+        self.launch_with(Launch::new(), args, kernel)
+    }
+
+    /// The same, with a name or other options. The launch names the ranges of `args` by itself.
+    pub fn launch_with<A: Args<'scope>>(
+        &'scope self,
+        mut launch: Launch,
+        args: A,
+        kernel: impl for<'call> Fn(&'call Group<'call>, <A::View as View>::Item<'call>)
+        + Send
+        + Sync
+        + 'scope,
+    ) -> Event {
+        let mut binding = Binding::default();
+        let bound = args.bind(&mut binding).and_then(|view| match binding.groups {
+            Some(groups) => Ok((view, Grid::from(groups))),
+            None => {
+                fail!(InvalidValue, "no argument sets the grid: pass tiles or a number of groups")
+            }
+        });
+        launch.ranges.append(&mut binding.ranges);
+        let (body, grid): (Body<'scope>, _) = match bound {
+            // SAFETY: the view came from this scope's arguments, and the group is one of its grid.
+            Ok((view, grid)) => (
+                Box::new(move |group| kernel(group, unsafe { view.item(group.index()) })),
+                Ok(grid),
+            ),
+            Err(error) => (Box::new(|_| ()), Err(error)),
+        };
+        // SAFETY: the stream drops a command before it goes on to the next, and `Stream::scope`
+        // waits for a later one before `'scope` ends.
+        let body = unsafe { std::mem::transmute::<Body<'scope>, Body<'static>>(body) };
+        // What it borrows cannot be freed under it.
+        self.note(Ok(self.stream.submit_kernel(launch, grid, Uses::NOTHING, body)))
+    }
+
+    /// As [`Stream::prefetch`]. The region may be a [`Lent`].
+    pub fn prefetch(&self, region: impl Into<Region>, location: impl Into<Location>) -> Event {
+        self.note(self.stream.prefetch(region, location))
+    }
+
+    /// As [`Stream::prefetch_batch`].
+    pub fn prefetch_batch(&self, batch: &Batch) -> Event {
+        self.note(self.stream.prefetch_batch(batch))
+    }
+
+    /// Queues a discard of the chunks that lie wholly inside `lent`. They read as zero afterwards.
+    pub fn discard<T: Element>(&self, lent: &mut Lent<'scope, T>) -> Event {
+        // SAFETY: only this stream's commands reach the slice, and all zeros is a `T`.
+        self.note(unsafe { self.stream.discard(&*lent) })
+    }
+
+    /// As [`Stream::wait_for`].
+    pub fn wait_for(&self, event: &Event) -> Event {
+        self.note(Ok(self.stream.wait_for(event)))
+    }
+
+    /// As [`Stream::record`].
+    pub fn record(&self) -> Event {
+        self.note(Ok(self.stream.record()))
+    }
+
+    fn note(&self, queued: Result<Event>) -> Event {
+        let failing = |error| {
+            self.stream.submit(Event::new(), Uses::NOTHING, Work::Task(Box::new(|| Err(error))))
+        };
+        let event = queued.unwrap_or_else(failing);
+        let mut events = self.events.borrow_mut();
+        if events.len() == events.capacity() {
+            events.retain(|event| event.status() != Status::Complete);
+        }
+        events.push(event.clone());
+        event
+    }
+}

@@ -1,0 +1,54 @@
+//! Naming memory by its addresses.
+
+use std::ops::Range;
+
+/// A range of addresses. It borrows nothing, and is checked by the call that it is given to.
+///
+/// Calls take `impl Into<Region>`, so pass `&buffer` or `&buffer[start..end]`. Neither touches the
+/// memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Region {
+    address: usize,
+    bytes: usize,
+}
+
+impl Region {
+    /// The `bytes` bytes at `start`.
+    pub fn new<T>(start: *const T, bytes: usize) -> Self {
+        Self { address: start.addr(), bytes }
+    }
+
+    /// The memory that `value` occupies.
+    pub fn of<T: ?Sized>(value: &T) -> Self {
+        Self::new(std::ptr::from_ref(value).cast::<u8>(), size_of_val(value))
+    }
+
+    /// The address of its first byte.
+    pub fn address(self) -> usize {
+        self.address
+    }
+
+    /// Its size.
+    pub fn bytes(self) -> usize {
+        self.bytes
+    }
+
+    /// Its addresses. If they would overflow, they run to the top, where nothing is allocated.
+    pub(crate) fn addresses(self) -> Range<usize> {
+        self.address..self.address.saturating_add(self.bytes)
+    }
+
+    pub(crate) fn overlaps(self, other: &Range<usize>) -> bool {
+        self.address.max(other.start) < self.addresses().end.min(other.end)
+    }
+
+    pub(crate) fn spanning(addresses: Range<usize>) -> Self {
+        Self { address: addresses.start, bytes: addresses.len() }
+    }
+}
+
+impl<T> From<&[T]> for Region {
+    fn from(slice: &[T]) -> Self {
+        Self::of(slice)
+    }
+}

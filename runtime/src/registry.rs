@@ -1,0 +1,120 @@
+//! Finding a runtime's allocations by address, and freeing them once nothing uses them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use uvm::{Allocation, Engine, Piece, fail};
+
+use crate::{Region, Result, Runtime, kernel};
+
+/// Who will free an allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Owner {
+    /// A [`Block`], when it is dropped.
+    Block,
+    /// The program, by its address.
+    Pointer,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Registry(Mutex<BTreeMap<usize, (Arc<Allocation>, Owner)>>);
+
+impl Registry {
+    pub(crate) fn add(&self, allocation: Allocation, owner: Owner) -> Result<Arc<Allocation>> {
+        let (addresses, allocation) = (allocation.addresses(), Arc::new(allocation));
+        let mut entries = self.0.lock();
+        // Only the caller's own memory can be offered twice.
+        if let Some((_, (other, _))) = entries.range(..addresses.end).next_back()
+            && other.addresses().end > addresses.start
+        {
+            fail!(InvalidHostPointer, "{:#x} overlaps another buffer", addresses.start);
+        }
+        entries.insert(addresses.start, (Arc::clone(&allocation), owner));
+        Ok(allocation)
+    }
+
+    /// Forgets the allocation of `owner` that starts at `address`.
+    pub(crate) fn remove(&self, address: usize, owner: Owner) -> Result<Arc<Allocation>> {
+        Engine::check_process()?;
+        let mut entries = self.0.lock();
+        let ours = entries.get(&address).is_some_and(|entry| entry.1 == owner);
+        match ours.then(|| entries.remove(&address)).flatten() {
+            Some((allocation, _)) => Ok(allocation),
+            None => fail!(
+                InvalidValue,
+                "{address:#x} is not the start of an allocation that this runtime made and has not freed"
+            ),
+        }
+    }
+
+    /// The allocation that `address` lies in.
+    pub(crate) fn containing(&self, address: usize) -> Option<Arc<Allocation>> {
+        let entries = self.0.lock();
+        let (_, (allocation, _)) = entries.range(..=address).next_back()?;
+        allocation.addresses().contains(&address).then(|| Arc::clone(allocation))
+    }
+
+    /// `region` as part of one allocation, or none if it is empty.
+    pub(crate) fn resolve(&self, region: Region) -> Result<Option<Piece>> {
+        Engine::check_process()?;
+        let (address, bytes) = (region.address(), region.bytes());
+        if bytes == 0 {
+            return Ok(None);
+        }
+        let Some(allocation) = self.containing(address) else {
+            fail!(InvalidValue, "{address:#x} is not in a live allocation of this runtime");
+        };
+        match allocation.piece(region.addresses()) {
+            Some(piece) => Ok(Some(piece)),
+            None => fail!(
+                InvalidValue,
+                "{bytes} bytes at {address:#x} run past the end of their allocation, at {:#x}",
+                allocation.addresses().end
+            ),
+        }
+    }
+}
+
+/// Owns an allocation. Dropping it never waits: queued work that uses the memory keeps it alive.
+#[derive(Debug)]
+pub(crate) struct Block {
+    pub(crate) runtime: Runtime,
+    pub(crate) allocation: Arc<Allocation>,
+}
+
+impl Block {
+    pub(crate) fn new(runtime: &Runtime, allocation: Allocation) -> Result<Self> {
+        let allocation = runtime.shared.registry.add(allocation, Owner::Block)?;
+        Ok(Self { runtime: runtime.clone(), allocation })
+    }
+
+    pub(crate) fn pointer(&self) -> *mut u8 {
+        std::ptr::with_exposed_provenance_mut(self.allocation.addresses().start)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        let shared = &self.runtime.shared;
+        if let Ok(allocation) =
+            shared.registry.remove(self.allocation.addresses().start, Owner::Block)
+        {
+            shared.queues().iter().for_each(|queue| _ = queue.keep_while_used(&allocation));
+        }
+    }
+}
+
+impl Runtime {
+    /// Lets go of `allocation` after the queued work that uses it, and waits for that work unless
+    /// it could be the caller itself.
+    pub(crate) fn release_after_use(&self, allocation: Arc<Allocation>) {
+        let queues = self.shared.queues();
+        let users: Vec<_> =
+            queues.iter().filter_map(|queue| queue.keep_while_used(&allocation)).collect();
+        if !kernel::is_running_here() {
+            // Their failures are their streams' to report.
+            users.iter().for_each(|event| _ = event.wait());
+        }
+    }
+}

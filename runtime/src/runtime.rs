@@ -1,0 +1,207 @@
+//! The runtime: devices, and the memory that they share with the host.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::ptr::NonNull;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use uvm::gang::Gang;
+use uvm::{Allocation, Engine, Piece};
+
+use crate::registry::{Owner, Registry};
+use crate::stream::Queue;
+use crate::{
+    Advice, Builder, Counters, Device, DeviceKind, Hold, Location, Mover, RangeInfo, Region,
+    Result, Stream, kernel,
+};
+
+/// A set of devices with their pools, policies and counters.
+///
+/// Clones are the same runtime, which lasts until its last buffer and stream are gone. A process
+/// may have several; any thread that is not one of a runtime's workers counts as its host.
+#[derive(Clone, Debug)]
+pub struct Runtime {
+    pub(crate) shared: Arc<Shared>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) engine: Arc<Engine>,
+    pub(crate) registry: Registry,
+    /// For each device, its workers if it is made of threads.
+    pub(crate) workers: Vec<Option<Gang>>,
+    queues: Mutex<Vec<Weak<Queue>>>,
+}
+
+static RUNTIMES: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+impl Runtime {
+    /// Starts configuring a runtime.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn new(engine: Arc<Engine>) -> Result<Self> {
+        let mut workers = Vec::new();
+        for (device, info) in engine.devices().iter().enumerate() {
+            let engine = Arc::clone(&engine);
+            let enlist = move || kernel::become_worker(&engine, device);
+            let gang = || Gang::new("uvm-worker", info.workers, enlist);
+            workers.push((info.kind == DeviceKind::Threads).then(gang).transpose()?);
+        }
+        let shared = Arc::new(Shared {
+            engine,
+            registry: Registry::default(),
+            workers,
+            queues: Mutex::default(),
+        });
+        remember(&RUNTIMES, &shared);
+        Ok(Self { shared })
+    }
+
+    /// The devices, in order.
+    pub fn devices(&self) -> impl ExactSizeIterator<Item = Device> {
+        (0..self.shared.engine.devices().len()).map(|index| Device::new(self.clone(), index))
+    }
+
+    /// The device numbered `index`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such device.
+    pub fn device(&self, index: usize) -> Result<Device> {
+        self.shared.engine.check_location(Location::Device(index))?;
+        Ok(Device::new(self.clone(), index))
+    }
+
+    /// A new stream on the device numbered `device`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is no such device, or no thread can be started.
+    pub fn stream(&self, device: usize) -> Result<Stream> {
+        Stream::new(self.device(device)?)
+    }
+
+    /// Allocates managed memory that is freed by address. The size rounds up to whole chunks, and
+    /// the memory reads as zero. Whatever is not freed goes with the runtime.
+    ///
+    /// # Errors
+    ///
+    /// Fails if `bytes` is zero, or there are not enough free addresses.
+    pub fn alloc_raw(&self, bytes: usize) -> Result<NonNull<u8>> {
+        let allocation =
+            self.shared.registry.add(self.shared.engine.allocate(bytes)?, Owner::Pointer)?;
+        let start = std::ptr::with_exposed_provenance_mut(allocation.addresses().start);
+        Ok(NonNull::new(start).expect("the space does not include address 0"))
+    }
+
+    /// Frees what [`alloc_raw`](Self::alloc_raw) returned, after waiting for the queued work that
+    /// uses it. Inside a kernel it does not wait, and the memory is freed after that work. A hold
+    /// or a loan keeps the memory until it ends.
+    ///
+    /// # Errors
+    ///
+    /// Fails, freeing nothing, if `start` is not such an allocation or was freed already.
+    ///
+    /// # Safety
+    ///
+    /// Nothing but work that is already queued uses the memory from now on.
+    pub unsafe fn free_raw(&self, start: *mut u8) -> Result<()> {
+        self.release_after_use(self.shared.registry.remove(start.addr(), Owner::Pointer)?);
+        Ok(())
+    }
+
+    /// Gives `advice` for every chunk that `region` overlaps.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `region` lies in one managed allocation and the advice names a real device.
+    pub fn advise(&self, region: impl Into<Region>, advice: Advice) -> Result<()> {
+        self.resolve("advise", region.into())?.map_or(Ok(()), |piece| piece.advise(advice))
+    }
+
+    /// The advice on `region`, and where each of its chunks is now.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `region` lies in one allocation of this runtime.
+    pub fn query(&self, region: impl Into<Region>) -> Result<RangeInfo> {
+        self.resolve("query", region.into())?
+            .map_or(Ok(RangeInfo::default()), |piece| piece.query())
+    }
+
+    /// Brings `region` to the host and keeps it there, so that system calls can use it.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless `region` lies in one allocation of this runtime, inside a kernel, if the
+    /// calling thread has lent it, and if the host has too little memory.
+    pub fn hold(&self, region: impl Into<Region>) -> Result<Hold> {
+        Hold::new(self.resolve("hold", region.into())?.as_ref())
+    }
+
+    /// Waits for everything that has been queued on any stream.
+    ///
+    /// # Errors
+    ///
+    /// As [`Stream::synchronize`], for the first stream that has failed.
+    pub fn synchronize(&self) -> Result<()> {
+        kernel::refuse_inside("synchronize")?;
+        let marks: Vec<_> = self.shared.queues().iter().map(|queue| queue.synchronize()).collect();
+        let outcomes: Vec<Result<()>> = marks.iter().map(|mark| mark.wait()).collect();
+        outcomes.into_iter().collect()
+    }
+
+    /// What has happened since the runtime was built.
+    pub fn counters(&self) -> Counters {
+        self.shared.engine.counters()
+    }
+
+    /// The mover in use.
+    pub fn mover(&self) -> Mover {
+        self.shared.engine.mover()
+    }
+
+    /// The addresses that the process has reserved for managed memory.
+    pub fn addresses(&self) -> Range<usize> {
+        self.shared.engine.addresses()
+    }
+
+    /// Whether a system call on a chunk that is not mapped fails with `EFAULT` instead of faulting
+    /// it in. That is so for ordinary users, and is what [holds](Self::hold) are for.
+    pub fn is_user_mode_only(&self) -> bool {
+        self.shared.engine.is_user_mode_only()
+    }
+
+    pub(crate) fn resolve(&self, doing: &str, region: Region) -> Result<Option<Piece>> {
+        self.shared.registry.resolve(region).map_err(|error| error.context(doing))
+    }
+
+    /// The allocation that `address` lies in, whichever runtime made it.
+    pub(crate) fn any_allocation(address: usize) -> Option<Arc<Allocation>> {
+        living(&RUNTIMES).iter().find_map(|shared| shared.registry.containing(address))
+    }
+}
+
+impl Shared {
+    pub(crate) fn add_queue(&self, queue: &Arc<Queue>) {
+        remember(&self.queues, queue);
+    }
+
+    pub(crate) fn queues(&self) -> Vec<Arc<Queue>> {
+        living(&self.queues)
+    }
+}
+
+fn remember<T>(list: &Mutex<Vec<Weak<T>>>, item: &Arc<T>) {
+    let mut list = list.lock();
+    list.retain(|known| known.strong_count() > 0);
+    list.push(Arc::downgrade(item));
+}
+
+fn living<T>(list: &Mutex<Vec<Weak<T>>>) -> Vec<Arc<T>> {
+    if uvm::forked() { Vec::new() } else { list.lock().iter().filter_map(Weak::upgrade).collect() }
+}

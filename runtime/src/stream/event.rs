@@ -1,0 +1,230 @@
+//! Events: how far a command has got, and how it ended.
+
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::{Condvar, Mutex};
+use uvm::fail;
+use uvm::gang::spin_until;
+
+use crate::kernel::{self, Control};
+use crate::{Error, ErrorKind, Result};
+
+/// How far a command has got.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Status {
+    /// It waits behind other commands.
+    Queued,
+    /// It is first in its stream, and its memory is being made ready.
+    Submitted,
+    /// It is running.
+    Running,
+    /// It ended well.
+    Complete,
+    /// It failed or was skipped.
+    Failed(Error),
+}
+
+impl Status {
+    /// OpenCL's value: 3, 2, 1 and 0 in the order above, and the error's code after a failure.
+    pub fn code(&self) -> i32 {
+        match self {
+            Self::Queued => 3,
+            Self::Submitted => 2,
+            Self::Running => 1,
+            Self::Complete => 0,
+            Self::Failed(error) => error.code(),
+        }
+    }
+}
+
+/// Why a kernel ended. The discriminants are OpenCL's values.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Reason {
+    /// It ran to its end.
+    Completion = 0,
+    /// It ended itself with success.
+    ControlledSuccess = 1,
+    /// It ended itself with failure.
+    ControlledFailure = 2,
+    /// It panicked, was cancelled or skipped, or the device reported an error.
+    Error = 3,
+}
+
+/// Follows one command. Clones follow the same one, and dropping them changes nothing.
+#[derive(Clone, Debug)]
+pub struct Event(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    /// The status, and since when. Only unfinished ones are kept here.
+    stage: Mutex<(Status, Instant)>,
+    finished: Condvar,
+    end: OnceLock<End>,
+    control: Option<Control>,
+}
+
+#[derive(Debug)]
+struct End {
+    outcome: Result<()>,
+    at: Instant,
+    took: Duration,
+}
+
+impl Event {
+    /// The [query](Self::query) for [`status`](Self::status).
+    pub const STATUS: u32 = 0x11D3;
+    /// The [query](Self::query) for [`reason`](Self::reason).
+    pub const REASON: u32 = 0x41ED;
+
+    pub(crate) fn new() -> Self {
+        Self::with(None)
+    }
+
+    pub(crate) fn for_kernel(groups: usize) -> Self {
+        Self::with(Some(Control::new(groups)))
+    }
+
+    fn with(control: Option<Control>) -> Self {
+        let stage = Mutex::new((Status::Queued, Instant::now()));
+        Self(Arc::new(Inner { stage, finished: Condvar::new(), end: OnceLock::new(), control }))
+    }
+
+    /// How far the command has got.
+    pub fn status(&self) -> Status {
+        match self.0.end.get() {
+            Some(end) => end.outcome.clone().map_or_else(Status::Failed, |()| Status::Complete),
+            None => self.0.stage.lock().0.clone(),
+        }
+    }
+
+    /// Whether the command has ended, well or not.
+    pub fn is_finished(&self) -> bool {
+        self.0.end.get().is_some()
+    }
+
+    /// Waits for the command to end.
+    ///
+    /// # Errors
+    ///
+    /// Returns the command's failure. Refused inside a kernel.
+    pub fn wait(&self) -> Result<()> {
+        kernel::refuse_inside("wait")?;
+        self.wait_anywhere()
+    }
+
+    /// How long the command ran, not counting its time in the queue.
+    ///
+    /// # Errors
+    ///
+    /// Fails if it has not ended.
+    pub fn duration(&self) -> Result<Duration> {
+        Ok(self.end()?.took)
+    }
+
+    /// The time from the end of `earlier` to the end of this command, or zero if this came first.
+    ///
+    /// # Errors
+    ///
+    /// Fails unless both have ended.
+    pub fn elapsed_since(&self, earlier: &Self) -> Result<Duration> {
+        Ok(self.end()?.at.saturating_duration_since(earlier.end()?.at))
+    }
+
+    /// Why the kernel ended.
+    ///
+    /// # Errors
+    ///
+    /// `InvalidEvent` if the command is not a kernel, and `InvalidOperation` if it has not ended.
+    pub fn reason(&self) -> Result<Reason> {
+        let control = self.control()?;
+        Ok(match &self.end()?.outcome {
+            Ok(()) if control.is_stopped_with_success() => Reason::ControlledSuccess,
+            Ok(()) => Reason::Completion,
+            Err(error) if error.kind() == ErrorKind::KernelFailed => Reason::ControlledFailure,
+            Err(_) => Reason::Error,
+        })
+    }
+
+    /// Answers one of the numbered queries, which have OpenCL's values.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the number is none of them, and as [`reason`](Self::reason) does.
+    pub fn query(&self, query: u32) -> Result<i32> {
+        match query {
+            Self::STATUS => Ok(self.status().code()),
+            Self::REASON => self.reason().map(|reason| reason as i32),
+            _ => fail!(InvalidValue, "{query:#x} is not an event query"),
+        }
+    }
+
+    /// How many of the kernel's groups were started.
+    ///
+    /// # Errors
+    ///
+    /// As [`reason`](Self::reason).
+    pub fn groups_run(&self) -> Result<usize> {
+        let control = self.control()?;
+        self.end().map(|_| control.groups_run())
+    }
+
+    /// How many groups the kernel's grid has.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the command is not a kernel.
+    pub fn groups_total(&self) -> Result<usize> {
+        Ok(self.control()?.groups_total())
+    }
+
+    /// Asks the kernel to stop: no further group starts, and running ones stop at their next check.
+    /// It fails as [`ErrorKind::Cancelled`], unless it had ended or ended itself already.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the command is not a kernel.
+    pub fn cancel(&self) -> Result<()> {
+        self.control().map(Control::cancel)
+    }
+
+    pub(crate) fn control(&self) -> Result<&Control> {
+        match &self.0.control {
+            Some(control) => Ok(control),
+            None => fail!(InvalidEvent, "the event is not a kernel's"),
+        }
+    }
+
+    fn end(&self) -> Result<&End> {
+        match self.0.end.get() {
+            Some(end) => Ok(end),
+            None => fail!(InvalidOperation, "the command has not ended: wait for it first"),
+        }
+    }
+
+    /// Waits even on a stream's thread, which is safe for an event that was queued earlier.
+    pub(crate) fn wait_anywhere(&self) -> Result<()> {
+        if !spin_until(|| self.is_finished()) {
+            uvm::Engine::check_process()?;
+            self.0.finished.wait_while(&mut self.0.stage.lock(), |_| !self.is_finished());
+        }
+        self.end()?.outcome.clone()
+    }
+
+    pub(crate) fn advance(&self, status: Status) {
+        let mut stage = self.0.stage.lock();
+        // Making memory ready is part of what a command takes.
+        let since = if stage.0 == Status::Queued { Instant::now() } else { stage.1 };
+        *stage = (status, since);
+    }
+
+    pub(crate) fn finish(&self, outcome: Result<()>) {
+        let stage = self.0.stage.lock();
+        let at = Instant::now();
+        _ = self.0.end.set(End { outcome, at, took: at - stage.1 });
+        drop(stage);
+        self.0.finished.notify_all();
+    }
+}

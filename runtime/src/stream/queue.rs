@@ -1,0 +1,207 @@
+//! A stream's commands, and the thread that runs them.
+//!
+//! The thread is itself one of its device's workers, so a small kernel costs one hand-off each way
+//! and a kernel never waits for another stream's. A command is taken off the queue, and all that it
+//! owns is dropped, before its event ends: a scope relies on that.
+
+use std::collections::VecDeque;
+use std::fmt;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use parking_lot::{Condvar, Mutex};
+use uvm::gang::spin_until;
+use uvm::{Allocation, Engine, Run};
+
+use super::{Event, Status};
+use crate::kernel::{self, ThreadKernel};
+use crate::{Device, Error, ErrorKind, Region, Result};
+
+pub(crate) enum Work {
+    /// Skipped after a failure.
+    Kernel(ThreadKernel),
+    /// Skipped after a failure.
+    Task(Box<dyn FnOnce() -> Result<()> + Send>),
+    Wait(Event),
+    Release(Box<dyn Send>),
+    /// Ends with the stream's failure, and clears it.
+    Synchronize,
+}
+
+/// The memory that a command may touch.
+#[derive(Debug)]
+pub(crate) enum Uses {
+    Only(Vec<Region>),
+    Anything,
+}
+
+impl Uses {
+    pub(crate) const NOTHING: Self = Self::Only(Vec::new());
+}
+
+struct Command {
+    event: Event,
+    uses: Uses,
+    /// None once it has started.
+    work: Option<Work>,
+    /// Allocations that were freed while it could still use them.
+    keeps: Vec<Arc<Allocation>>,
+}
+
+#[derive(Default)]
+struct State {
+    /// The one that is running, if any, comes first.
+    commands: VecDeque<Command>,
+    closed: bool,
+    /// The thread has ended, after the last command.
+    drained: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Queue {
+    state: Mutex<State>,
+    pushed: Condvar,
+    /// The length of `commands`, for reading without the lock.
+    length: AtomicUsize,
+}
+
+impl Queue {
+    pub(crate) fn push(&self, event: Event, uses: Uses, work: Work) -> Event {
+        if let Err(error) = Engine::check_process() {
+            event.finish(Err(error));
+            return event;
+        }
+        let mut state = self.state.lock();
+        if state.drained {
+            // Only `Runtime::synchronize` can still reach the queue of a stream that is gone.
+            event.finish(Ok(()));
+            return event;
+        }
+        state.commands.push_back(Command {
+            event: event.clone(),
+            uses,
+            work: Some(work),
+            keeps: Vec::new(),
+        });
+        self.length.store(state.commands.len(), Ordering::Release);
+        drop(state);
+        self.pushed.notify_one();
+        event
+    }
+
+    pub(crate) fn synchronize(&self) -> Event {
+        self.push(Event::new(), Uses::NOTHING, Work::Synchronize)
+    }
+
+    pub(crate) fn is_idle(&self) -> bool {
+        self.length.load(Ordering::Acquire) == 0
+    }
+
+    pub(crate) fn close(&self) {
+        self.state.lock().closed = true;
+        self.pushed.notify_one();
+    }
+
+    /// Keeps `allocation` alive until the last command that uses it has ended, and returns its event.
+    pub(crate) fn keep_while_used(&self, allocation: &Arc<Allocation>) -> Option<Event> {
+        let addresses = allocation.addresses();
+        let mut state = self.state.lock();
+        let last = state.commands.iter_mut().rfind(|command| match &command.uses {
+            Uses::Only(regions) => regions.iter().any(|region| region.overlaps(&addresses)),
+            Uses::Anything => true,
+        })?;
+        last.keeps.push(Arc::clone(allocation));
+        Some(last.event.clone())
+    }
+
+    /// Runs commands until the queue is closed and empty.
+    pub(crate) fn serve(&self, device: &Device) {
+        let _worker = kernel::become_worker(&device.runtime().shared.engine, device.index());
+        let mut server = Server { device, failure: None, run: None };
+        while let Some((event, work)) = self.next() {
+            event.advance(Status::Submitted);
+            let outcome = server.perform(&event, work);
+
+            // Kernels back to back share a run, which saves parking and mapping between them.
+            let kernel_follows = matches!(
+                self.state.lock().commands.get(1),
+                Some(Command { work: Some(Work::Kernel(_)), .. })
+            );
+            server.run.take_if(|_| !kernel_follows || server.failure.is_some());
+
+            let mut state = self.state.lock();
+            let finished = state.commands.pop_front();
+            self.length.store(state.commands.len(), Ordering::Release);
+            drop(state);
+            drop(finished);
+            event.finish(outcome);
+        }
+        if let Some(error) = server.failure {
+            tracing::warn!(target: "uvm", %error, "a stream was dropped without being synchronised");
+        }
+    }
+
+    fn next(&self) -> Option<(Event, Work)> {
+        spin_until(|| !self.is_idle());
+        let mut state = self.state.lock();
+        self.pushed.wait_while(&mut state, |state| state.commands.is_empty() && !state.closed);
+        state.drained = state.commands.is_empty();
+        let command = state.commands.front_mut()?;
+        Some((command.event.clone(), command.work.take()?))
+    }
+}
+
+/// What the stream's thread remembers between commands.
+struct Server<'a> {
+    device: &'a Device,
+    failure: Option<Error>,
+    run: Option<Run>,
+}
+
+impl Server<'_> {
+    fn perform(&mut self, event: &Event, work: Work) -> Result<()> {
+        if matches!(work, Work::Synchronize) {
+            return self.failure.take().map_or(Ok(()), Err);
+        }
+        let skipped = |cause: &Error| {
+            ErrorKind::Skipped.error(format_args!("skipped after an earlier failure: {cause}"))
+        };
+        // Dropping a closure runs the program's code too.
+        let performed = panic::catch_unwind(AssertUnwindSafe(|| match (work, &self.failure) {
+            (Work::Kernel(_) | Work::Task(_), Some(cause)) => Err(skipped(cause)),
+            (Work::Kernel(kernel), None) => {
+                let engine = &self.device.runtime().shared.engine;
+                let run = self.run.get_or_insert_with(|| engine.start_run(self.device.index()));
+                kernel.execute(self.device, run, event)
+            }
+            (Work::Task(task), None) => {
+                event.advance(Status::Running);
+                task()
+            }
+            (Work::Wait(other), _) => {
+                if let Err(cause) = other.wait_anywhere() {
+                    self.failure.get_or_insert_with(|| skipped(&cause));
+                }
+                Ok(())
+            }
+            (Work::Release(value), _) => {
+                drop(value);
+                Ok(())
+            }
+            (Work::Synchronize, _) => Ok(()),
+        }));
+        let outcome =
+            performed.unwrap_or_else(|payload| Err(kernel::panicked("a command", payload)));
+        if let Err(error) = &outcome {
+            self.failure.get_or_insert_with(|| error.clone());
+        }
+        outcome
+    }
+}
+
+impl fmt::Debug for Queue {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("length", &self.length).finish_non_exhaustive()
+    }
+}

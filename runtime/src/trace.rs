@@ -1,0 +1,1 @@
+//! Naming things for the tracer.

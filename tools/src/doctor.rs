@@ -1,0 +1,10 @@
+//! `uvm doctor`.
+
+use std::process::ExitCode;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {}
+
+pub(crate) fn run(_: &Args) -> anyhow::Result<ExitCode> {
+    anyhow::bail!("`uvm doctor` is not written yet")
+}

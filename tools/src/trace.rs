@@ -1,0 +1,10 @@
+//! `uvm trace`.
+
+use std::process::ExitCode;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {}
+
+pub(crate) fn run(_: &Args) -> anyhow::Result<ExitCode> {
+    anyhow::bail!("`uvm trace` is not written yet")
+}

@@ -1,0 +1,137 @@
+//! A pool of huge pages in CPU memory: the host's, or a thread device's.
+//!
+//! Each frame has a home in one of the pool's segments, where it sits whenever it is not mapped.
+//! The lowest free frame goes out first, so consecutive chunks tend to get consecutive homes and a
+//! run of them moves in one call.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use super::{Completion, Frame, Memory, Shape, Transfer, Vacant};
+use crate::gang::{Gang, Priority};
+use crate::space::Space;
+use crate::sys::memory::{self, Segment};
+use crate::{CHUNK_SIZE, Chunk, Mover, Result, copy, sys};
+
+/// Frames in a segment. Runs break at its ends.
+const SEGMENT: usize = 1024;
+/// A copy is shared out in pieces of this size, so that the lanes finish together.
+const PIECE: usize = CHUNK_SIZE / 4;
+
+#[derive(Debug)]
+pub(crate) struct Frames {
+    space: &'static Space,
+    mover: Mover,
+    lanes: Arc<Gang>,
+    /// The most free frames that keep their pages.
+    reserve: usize,
+    free: Mutex<Free>,
+}
+
+#[derive(Debug, Default)]
+struct Free {
+    warm: BTreeSet<Frame>,
+    cold: BTreeSet<Frame>,
+    segments: Vec<Segment>,
+}
+
+impl Frames {
+    pub(crate) fn new(
+        space: &'static Space,
+        mover: Mover,
+        lanes: Arc<Gang>,
+        reserve: usize,
+    ) -> Self {
+        Self { space, mover, lanes, reserve, free: Mutex::default() }
+    }
+
+    fn grow(&self, free: &mut Free) -> Result<()> {
+        let explain = |errno| sys::explain("growing a pool", errno);
+        let segment = Segment::new(SEGMENT).map_err(explain)?;
+        self.mover.adopt(self.space.uffd(), segment.span()).map_err(explain)?;
+        free.cold.extend(segment.span().iter().map(Frame::at));
+        free.segments.push(segment);
+        Ok(())
+    }
+
+    fn cool(&self, free: &mut Free, frame: Frame) {
+        // SAFETY: the frame is free, so its home is ours and its contents are dead.
+        let dropped = unsafe { memory::drop_pages(frame.home().into()) };
+        // If its pages are locked in, the frame is forgotten: a cold one must read as zero.
+        free.cold.extend(dropped.ok().map(|()| frame));
+    }
+}
+
+impl Memory for Frames {
+    fn shape(&self) -> Shape {
+        // Moving a frame interrupts every core that is busy, so the lanes copy a large wave with
+        // no system calls and are asleep while it is mapped.
+        Shape {
+            mappable: true,
+            checked: false,
+            extent: 1,
+            wave: 32 * self.lanes.size().max(4),
+            depth: 1,
+        }
+    }
+
+    fn take(&self, _chunk: Chunk) -> Result<Vacant> {
+        let free = &mut *self.free.lock();
+        if let Some(frame) = free.warm.pop_first() {
+            return Ok(Vacant { frame, cold: false });
+        }
+        loop {
+            match free.cold.pop_first() {
+                Some(frame) => return Ok(Vacant { frame, cold: true }),
+                None => self.grow(free)?,
+            }
+        }
+    }
+
+    fn warm(&self, frames: &[Frame], priority: Priority) -> Result<()> {
+        let failure = OnceLock::new();
+        self.lanes.for_each(frames.len(), frames.len(), priority, |index| {
+            if let Err(errno) = memory::populate(frames[index].home().into()) {
+                _ = failure.set(errno);
+            }
+        });
+        failure.into_inner().map_or(Ok(()), |errno| Err(sys::explain("filling a frame", errno)))
+    }
+
+    fn give(&self, Vacant { frame, cold }: Vacant) {
+        let free = &mut *self.free.lock();
+        if cold {
+            return self.cool(free, frame);
+        }
+        free.warm.insert(frame);
+        if free.warm.len() > self.reserve
+            && let Some(spare) = free.warm.pop_last()
+        {
+            self.cool(free, spare);
+        }
+    }
+
+    fn growth(&self, frames: usize) -> usize {
+        frames.saturating_sub(self.free.lock().warm.len())
+    }
+
+    unsafe fn start(&self, transfers: &[Transfer], priority: Priority) -> Completion {
+        const PIECES: usize = CHUNK_SIZE / PIECE;
+        self.lanes.for_each(transfers.len() * PIECES, transfers.len(), priority, |index| {
+            let (transfer, offset) = (transfers[index / PIECES], index % PIECES * PIECE);
+            let to = transfer.to.pointer().wrapping_add(offset);
+            // SAFETY: the caller gave us both frames, and each index is a different piece.
+            unsafe {
+                match transfer.from {
+                    Some(from) => copy::stream(from.pointer().add(offset), to, PIECE),
+                    None => to.write_bytes(0, PIECE),
+                }
+            }
+        });
+        Box::new(|| Ok(()))
+    }
+}

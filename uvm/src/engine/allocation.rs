@@ -1,0 +1,210 @@
+//! Allocations, and the pieces of them that requests name.
+
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Engine;
+use crate::{Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, fail};
+
+/// What kind of memory an allocation is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placement {
+    /// It migrates.
+    Managed,
+    /// It is in the space, and stays on the host.
+    ForceHost,
+    /// It is the caller's own, and stays on the host.
+    Borrowed,
+}
+
+/// Memory that every device of an engine can use. It is freed on drop.
+#[derive(Debug)]
+pub struct Allocation {
+    engine: Arc<Engine>,
+    addresses: Range<usize>,
+    placement: Placement,
+    /// How many of the engine's memories it has been attached to.
+    attached: usize,
+}
+
+/// Part of an allocation, which it keeps alive.
+#[derive(Clone, Debug)]
+pub struct Piece {
+    allocation: Arc<Allocation>,
+    addresses: Range<usize>,
+}
+
+impl Engine {
+    /// Allocates `bytes` of managed memory, rounded up to whole chunks. It reads as zero.
+    pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
+        self.check_size(bytes)?;
+        let span = self.space.take_managed(bytes.div_ceil(CHUNK_SIZE), Arc::downgrade(self))?;
+        self.lock()?.allocations.insert(span.start(), span);
+        let (engine, addresses) = (Arc::clone(self), span.addresses());
+        Ok(Allocation { engine, addresses, placement: Placement::Managed, attached: 0 })
+    }
+
+    /// Allocates `bytes` of force-host memory. It reads as zero.
+    pub fn allocate_host(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
+        self.check_size(bytes)?;
+        let start = self.space.take_plain(bytes)?.start().address();
+        self.attach(start..start + bytes, Placement::ForceHost)
+    }
+
+    /// Lets the devices use the caller's own memory at `addresses`, as force-host memory.
+    ///
+    /// # Safety
+    ///
+    /// The memory stays readable and writable for as long as any device's work uses it.
+    pub unsafe fn borrow_host(self: &Arc<Self>, addresses: Range<usize>) -> Result<Allocation> {
+        Self::check_process()?;
+        if self.space.is_managed_or_free(Span::covering(addresses.clone())) {
+            fail!(
+                InvalidHostPointer,
+                "{:#x} is in the managed range, not the caller's own memory",
+                addresses.start
+            );
+        }
+        self.attach(addresses, Placement::Borrowed)
+    }
+
+    fn check_size(&self, bytes: usize) -> Result<()> {
+        Self::check_process()?;
+        let most = self.space.span().bytes();
+        if !(1..=most).contains(&bytes) {
+            fail!(
+                InvalidBufferSize,
+                "an allocation must be 1 byte to {}, not {bytes} bytes",
+                Bytes(most)
+            );
+        }
+        Ok(())
+    }
+
+    fn attach(
+        self: &Arc<Self>,
+        addresses: Range<usize>,
+        placement: Placement,
+    ) -> Result<Allocation> {
+        let mut allocation =
+            Allocation { engine: Arc::clone(self), addresses, placement, attached: 0 };
+        for memory in &self.memories {
+            memory.attach(allocation.addresses())?;
+            allocation.attached += 1;
+        }
+        Ok(allocation)
+    }
+
+    /// Frees the frames of the managed allocation at `span`, once no job is using them.
+    ///
+    /// # Safety
+    ///
+    /// Nothing relies on its contents.
+    unsafe fn vacate(&self, span: Span) -> Result<()> {
+        let mut engine = self.lock()?;
+        engine.dying.push(span);
+        while engine.chunks_in(span).any(|(_, state)| state.busy) {
+            engine.wait();
+        }
+        let chunks: Vec<Chunk> = engine.chunks_in(span).map(|(chunk, _)| chunk).collect();
+        // SAFETY: passed on to the caller.
+        unsafe { engine.erase(&chunks) };
+        for (device, pool) in engine.pools.iter_mut().enumerate() {
+            for extent in pool.budget.idle_in(span) {
+                self.memory(Location::Device(device)).retire(extent);
+                pool.budget.forget(extent);
+            }
+        }
+        engine.hints.clear(span);
+        engine.allocations.remove(&span.start());
+        engine.dying.retain(|&dying| dying != span);
+        engine.announce();
+        Ok(())
+    }
+}
+
+impl Allocation {
+    /// Its addresses. Those of a managed allocation are whole chunks.
+    pub fn addresses(&self) -> Range<usize> {
+        self.addresses.clone()
+    }
+
+    /// What kind of memory it is.
+    pub fn placement(&self) -> Placement {
+        self.placement
+    }
+
+    /// The part of it at `addresses`, or none if they do not all lie within it.
+    pub fn piece(self: &Arc<Self>, addresses: Range<usize>) -> Option<Piece> {
+        let Range { start, end } = addresses;
+        let within = self.addresses.start <= start && start <= end && end <= self.addresses.end;
+        within.then(|| Piece { allocation: Arc::clone(self), addresses })
+    }
+
+    /// All of it.
+    pub fn whole(self: &Arc<Self>) -> Piece {
+        Piece { allocation: Arc::clone(self), addresses: self.addresses() }
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        let span = Span::covering(self.addresses());
+        let emptied = match self.placement {
+            // SAFETY: this was the allocation's owner.
+            Placement::Managed => unsafe { self.engine.vacate(span) },
+            Placement::ForceHost | Placement::Borrowed => Engine::check_process().map(|()| {
+                self.engine.memories[..self.attached]
+                    .iter()
+                    .for_each(|memory| memory.detach(self.addresses()));
+            }),
+        };
+        if emptied.is_ok() && self.placement != Placement::Borrowed {
+            // SAFETY: the span was taken for this allocation, which is gone.
+            unsafe { self.engine.space.release(span) };
+        }
+    }
+}
+
+impl Piece {
+    /// The allocation that it is part of.
+    pub fn allocation(&self) -> &Arc<Allocation> {
+        &self.allocation
+    }
+
+    /// Its addresses.
+    pub fn addresses(&self) -> Range<usize> {
+        self.addresses.clone()
+    }
+
+    /// The managed chunks that it overlaps: none, if it is force-host memory.
+    pub fn span(&self) -> Span {
+        let managed = self.allocation.placement == Placement::Managed;
+        Span::covering(self.addresses.start..if managed { self.addresses.end } else { 0 })
+    }
+
+    /// Fails unless it is managed memory.
+    pub fn check_managed(&self) -> Result<()> {
+        if self.allocation.placement != Placement::Managed {
+            fail!(
+                InvalidValue,
+                "{:#x} is force-host memory, which never moves",
+                self.addresses.start
+            );
+        }
+        Ok(())
+    }
+
+    pub(super) fn engine(&self) -> &Arc<Engine> {
+        &self.allocation.engine
+    }
+
+    pub(super) fn check_owner(&self, engine: &Engine) -> Result<()> {
+        if !std::ptr::eq(&**self.engine(), engine) {
+            fail!(InvalidValue, "{:#x} belongs to another runtime", self.addresses.start);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,278 @@
+//! Loans: chunks that are kept on a device for work that cannot fault.
+//!
+//! A loan claims all its chunks in one step, and only when they fit beside those already lent. It
+//! can then always evict its way in, and no two loans can each hold part of what the other needs.
+//! A touch of a lent chunk that is not mapped waits until the loan ends.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rangemap::RangeSet;
+
+use super::job::Leg;
+use super::state::{Cause, Touch};
+use super::{Engine, Locked, Piece};
+use crate::sys::thread::die;
+use crate::sys::uffd::Fault;
+use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, ThreadId, fail};
+
+/// On whose behalf a loan is made, which decides what it can safely wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Borrower {
+    /// The calling thread, which ends the loan when it chooses.
+    Caller,
+    /// Work that this thread submitted, and that ends by itself.
+    WorkOf(ThreadId),
+}
+
+/// Keeps pieces on a device until dropped.
+#[derive(Debug)]
+pub struct Loan {
+    engine: Arc<Engine>,
+    id: u64,
+    _pieces: Vec<(Piece, Access)>,
+}
+
+#[derive(Debug)]
+struct Record {
+    device: Location,
+    chunks: RangeSet<Chunk>,
+    written: RangeSet<Chunk>,
+    extents: RangeSet<Chunk>,
+    /// The thread that has yet to end the loan. It must never wait for it.
+    owner: Option<ThreadId>,
+}
+
+impl Record {
+    fn overlaps(&self, span: Span) -> bool {
+        !span.is_empty() && self.chunks.overlaps(&span.range())
+    }
+
+    fn access(&self, chunk: Chunk) -> Option<Access> {
+        let written = self.written.contains(&chunk);
+        self.chunks.contains(&chunk).then_some(if written { Access::Write } else { Access::Read })
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Loans {
+    records: BTreeMap<u64, Record>,
+    issued: u64,
+}
+
+impl Loans {
+    fn owned_by(&self, thread: ThreadId) -> impl Iterator<Item = &Record> + Clone {
+        self.records.values().filter(move |record| record.owner == Some(thread))
+    }
+}
+
+fn spans(set: &RangeSet<Chunk>) -> impl Iterator<Item = Span> {
+    set.iter().cloned().map(Span::from)
+}
+
+/// The chunks' worth of capacity that `new` and those of `others` on its device take together.
+fn footprint<'a>(new: &'a Record, others: impl Iterator<Item = &'a Record>) -> usize {
+    let records = others.filter(|other| other.device == new.device).chain([new]);
+    let extents = records.flat_map(|record| record.extents.iter().cloned()).collect();
+    spans(&extents).map(Span::len).sum()
+}
+
+/// Whether `other` has a chunk of `new` on another device.
+fn conflicts(new: &Record, other: &Record) -> bool {
+    other.device != new.device && spans(&new.chunks).any(|span| other.overlaps(span))
+}
+
+impl Engine {
+    /// Brings `pieces` to `device` and keeps them there. Waits for other loans to leave room.
+    pub fn lend(
+        self: &Arc<Self>,
+        device: usize,
+        pieces: Vec<(Piece, Access)>,
+        borrower: Borrower,
+    ) -> Result<Loan> {
+        let device = Location::Device(device);
+        self.check_location(device)?;
+        pieces.iter().try_for_each(|(piece, _)| piece.check_owner(self))?;
+        let (thread, owner) = match borrower {
+            Borrower::Caller => (ThreadId::current(), Some(ThreadId::current())),
+            Borrower::WorkOf(thread) => (thread, None),
+        };
+
+        let mut engine = self.lock()?;
+        engine.progress.advanced(ThreadId::current());
+        let record = engine.draft(device, &pieces, owner);
+        engine.observe_pause();
+        while !engine.can_claim(&record, thread)? {
+            engine.wait();
+        }
+        let read = spans(&record.chunks).flat_map(|span| {
+            record.written.gaps(&span.range()).map(Span::from).collect::<Vec<_>>()
+        });
+        let legs = vec![
+            Leg::new(device, Access::Write, spans(&record.written)),
+            Leg::new(device, Access::Read, read),
+        ];
+        let chunks = record.chunks.clone();
+        let id = engine.claim(record);
+        let brought =
+            engine.bring(Cause::Loan, legs).and_then(|()| engine.update_permits(device, &chunks));
+        if let Some(pool) = engine.pool_mut(device) {
+            spans(&chunks).for_each(|span| pool.policy.used(span));
+        }
+        engine.serve_deferred();
+        drop(engine);
+        let loan = Loan { engine: Arc::clone(self), id, _pieces: pieces };
+        brought.map(|()| loan)
+    }
+}
+
+impl Loan {
+    /// Says that the loan will now end by itself, so that its thread may wait for it.
+    pub fn disown(&mut self) {
+        if let Ok(mut engine) = self.engine.lock()
+            && let Some(record) = engine.loans.records.get_mut(&self.id)
+        {
+            record.owner = None;
+        }
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        let Ok(mut engine) = self.engine.lock() else { return };
+        let record = engine.loans.records.remove(&self.id).expect("a loan ends once");
+        for chunk in spans(&record.chunks).flat_map(Span::iter) {
+            engine.update(chunk, |state| state.loans -= 1);
+        }
+        // If the device has failed, its next use reports it.
+        _ = engine.update_permits(record.device, &record.chunks);
+        engine.park_idle_devices();
+        engine.serve_deferred();
+        engine.announce();
+    }
+}
+
+impl Locked<'_> {
+    fn draft(
+        &self,
+        device: Location,
+        pieces: &[(Piece, Access)],
+        owner: Option<ThreadId>,
+    ) -> Record {
+        let mut record = Record {
+            device,
+            chunks: RangeSet::new(),
+            written: RangeSet::new(),
+            extents: RangeSet::new(),
+            owner,
+        };
+        for (span, access) in pieces.iter().map(|(piece, access)| (piece.span(), *access)) {
+            let Some(last) = span.iter().next_back() else { continue };
+            record.chunks.insert(span.range());
+            record.written.extend((access == Access::Write).then(|| span.range()));
+            record
+                .extents
+                .insert(self.extent(span.start(), device).start()..self.extent(last, device).end());
+        }
+        record
+    }
+
+    /// Whether `new` can be claimed now. Fails if waiting could never make it so.
+    fn can_claim(&self, new: &Record, thread: ThreadId) -> Result<bool> {
+        let device = new.device;
+        let capacity = self.pool(device).map_or(0, |pool| pool.budget.capacity());
+        let size = |chunks| Bytes(chunks * CHUNK_SIZE);
+        let mut own = self.loans.owned_by(thread);
+        let (alone, with_own) = (footprint(new, std::iter::empty()), footprint(new, own.clone()));
+        if with_own > capacity {
+            let beside = match with_own - alone {
+                0 => String::new(),
+                more => format!(" beside the {} that this thread has lent", size(more)),
+            };
+            fail!(
+                OutOfDeviceMemory,
+                "the ranges need {}{beside}, and {device} holds {}: name less at a time, or give it more memory",
+                size(alone),
+                size(capacity)
+            );
+        }
+        if own.any(|other| conflicts(new, other)) {
+            fail!(InvalidOperation, "this thread has lent one of the ranges to another device");
+        }
+        spans(&new.chunks).try_for_each(|span| self.check_unheld(span))?;
+
+        let others = self.loans.records.values();
+        // A waiting touch goes first, unless it waits for a loan that may be kept indefinitely.
+        let kept = |chunk: Chunk| {
+            others.clone().any(|other| other.owner.is_some() && other.overlaps(chunk.into()))
+        };
+        let mut touched = self.deferred.iter().map(Fault::chunk);
+        Ok(footprint(new, others.clone()) <= capacity
+            && !others.clone().any(|other| conflicts(new, other))
+            && !touched.any(|chunk| new.chunks.contains(&chunk) && !kept(chunk)))
+    }
+
+    fn claim(&mut self, record: Record) -> u64 {
+        for chunk in spans(&record.chunks).flat_map(Span::iter) {
+            self.update(chunk, |state| (state.loans, state.unused) = (state.loans + 1, false));
+        }
+        let loans = &mut self.loans;
+        loans.issued += 1;
+        loans.records.insert(loans.issued, record);
+        loans.issued
+    }
+
+    fn update_permits(&self, device: Location, chunks: &RangeSet<Chunk>) -> Result<()> {
+        let memory = self.engine.memory(device);
+        if !memory.shape().checked {
+            return Ok(());
+        }
+        spans(chunks).flat_map(Span::iter).try_for_each(|chunk| {
+            let records = self.loans.records.values().filter(|record| record.device == device);
+            memory.permit(chunk, records.filter_map(|record| record.access(chunk)).max())
+        })
+    }
+
+    /// Waits, unlocked, until no chunk of `span` is lent.
+    pub(super) fn wait_for_loans(&mut self, span: Span) -> Result<()> {
+        while self.loans.records.values().any(|record| record.overlaps(span)) {
+            if self.loans.owned_by(ThreadId::current()).any(|record| record.overlaps(span)) {
+                fail!(
+                    InvalidOperation,
+                    "this thread has lent the range to a device: end the loan first"
+                );
+            }
+            self.wait();
+        }
+        Ok(())
+    }
+
+    /// Sets `fault` aside until its chunk's loans have ended.
+    pub(super) fn defer(&mut self, fault: Fault) {
+        if self.loans.owned_by(fault.thread).any(|record| record.overlaps(fault.chunk().into())) {
+            die(format_args!(
+                "thread {} touched {:#x}, which it has lent to a device, and would wait for ever: end the loan first",
+                fault.thread, fault.address
+            ));
+        }
+        // A signal makes a waiting thread fault again.
+        self.deferred
+            .retain(|earlier| earlier.thread != fault.thread || earlier.chunk() != fault.chunk());
+        self.deferred.push(fault);
+    }
+
+    /// Serves the faults that no longer have to wait. Unlocks meanwhile.
+    fn serve_deferred(&mut self) {
+        let ready = |engine: &Self, fault: &Fault| {
+            engine.chunk(fault.chunk()).touch(fault.access) != Touch::Defer
+        };
+        while let Some(index) = self.deferred.iter().position(|fault| ready(self, fault)) {
+            let fault = self.deferred.remove(index);
+            if let Some(span) = self.serve(fault) {
+                self.progress.pause();
+                self.engine.space.wake(span);
+            }
+            self.announce();
+        }
+    }
+}

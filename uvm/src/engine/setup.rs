@@ -1,0 +1,140 @@
+//! Building an engine from its configuration.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::pools::DevicePool;
+use super::{Engine, State};
+use crate::chunk::MAX_DEVICES;
+use crate::device::frames::Frames;
+use crate::device::{Memory, capacity_in_chunks};
+use crate::gang::Gang;
+use crate::policy::{Adaptive, EvictionPolicy, Fifo, Isolated, ReadAheadPolicy, Sequential};
+use crate::space::{Space, SpaceConfig};
+use crate::{
+    CHUNK_SIZE, Config, DeviceConfig, DeviceInfo, DeviceKind, Eviction, Mover, Result,
+    ThreadDevice, fail, machine,
+};
+
+/// More lanes than this cannot copy faster: memory is the limit.
+const MAX_DEFAULT_LANES: usize = 16;
+const MAX_THREADS: usize = 1024;
+
+impl Engine {
+    /// Builds an engine, after letting the environment override `config`.
+    pub fn new(mut config: Config) -> Result<Arc<Self>> {
+        Self::check_process()?;
+        config.apply_environment()?;
+        if !(1..=MAX_DEVICES).contains(&config.devices.len()) {
+            fail!(
+                InvalidValue,
+                "a runtime needs 1 to {MAX_DEVICES} devices, not {}",
+                config.devices.len()
+            );
+        }
+        let lanes =
+            thread_count("copy lanes", config.copy_lanes, machine::cores().min(MAX_DEFAULT_LANES))?;
+        let Config { base, span, user_mode_only, .. } = config;
+        let space = Space::get(SpaceConfig { base, span, user_mode_only })?;
+        let mover = Mover::choose(space.uffd(), config.mover)?;
+        let lanes = Arc::new(Gang::new("uvm-copy", lanes, || ())?);
+        let frames = |reserve| Frames::new(space, mover, Arc::clone(&lanes), reserve);
+
+        let mut devices = Vec::new();
+        let mut memories: Vec<Box<dyn Memory>> = Vec::new();
+        for device in &config.devices {
+            match device {
+                DeviceConfig::Threads(device) => {
+                    devices.push(describe_threads(device)?);
+                    memories.push(Box::new(frames(usize::MAX)));
+                }
+            }
+        }
+        // Enough to take back all that the devices hold without waiting for fresh pages.
+        let reserve = config.warm_reserve.unwrap_or_else(|| {
+            let capacity =
+                devices.iter().fold(0, |sum, device| device.capacity.saturating_add(sum));
+            capacity.min(machine::available_memory() / 4)
+        });
+        memories.insert(0, Box::new(frames(reserve / CHUNK_SIZE)));
+
+        let policy_failures = Arc::default();
+        let state = State::new(&mut config, &devices, &policy_failures)?;
+        Ok(Arc::new(Self {
+            space,
+            mover,
+            read_ahead: config.read_ahead.unwrap_or((16 * lanes.size()).clamp(64, 256)),
+            lanes,
+            memories,
+            devices,
+            policy_failures,
+            state: Mutex::new(state),
+            changed: Condvar::new(),
+        }))
+    }
+}
+
+impl State {
+    fn new(config: &mut Config, devices: &[DeviceInfo], failures: &Arc<AtomicU64>) -> Result<Self> {
+        let pool = |device: &DeviceInfo| {
+            let capacity = device.capacity / CHUNK_SIZE;
+            let faulting = if device.kind == DeviceKind::Threads { device.workers } else { 0 };
+            let policy: Box<dyn EvictionPolicy> = match (&config.custom_eviction, config.eviction) {
+                (Some(custom), _) => {
+                    Box::new(Isolated::new(custom(capacity), Arc::clone(failures))?)
+                }
+                (None, Eviction::Adaptive) => Box::new(Adaptive::new(capacity, faulting)),
+                (None, Eviction::Fifo) => Box::new(Fifo::default()),
+            };
+            Ok(DevicePool::new(capacity, policy, config.thrash_guard.unwrap_or(true)))
+        };
+        let pools = devices.iter().map(pool).collect::<Result<_>>()?;
+        let read_ahead: Box<dyn ReadAheadPolicy> = match config.custom_read_ahead.take() {
+            Some(custom) => Box::new(Isolated::new(custom, Arc::clone(failures))?),
+            None => Box::new(Sequential::default()),
+        };
+        Ok(Self {
+            allocations: BTreeMap::new(),
+            dying: Vec::new(),
+            chunks: BTreeMap::new(),
+            exposed: vec![BTreeSet::new(); devices.len() + 1],
+            hints: Default::default(),
+            pools,
+            workers: HashMap::new(),
+            read_ahead,
+            wanted: Vec::new(),
+            deferred: Vec::new(),
+            loans: Default::default(),
+            progress: Default::default(),
+            journal: Default::default(),
+        })
+    }
+}
+
+fn describe_threads(device: &ThreadDevice) -> Result<DeviceInfo> {
+    let workers = thread_count("workers", device.workers, machine::cores())?;
+    let cache_line = device.cache_line.unwrap_or_else(machine::cache_line);
+    if !cache_line.is_power_of_two() || cache_line > CHUNK_SIZE {
+        fail!(InvalidValue, "a cache line is a power of two up to 2 MiB, not {cache_line}");
+    }
+    Ok(DeviceInfo {
+        kind: DeviceKind::Threads,
+        name: format!("{workers} CPU thread{}", if workers == 1 { "" } else { "s" }),
+        capacity: capacity_in_chunks(device.capacity)? * CHUNK_SIZE,
+        workers,
+        cache_line,
+        host_atomics: true,
+    })
+}
+
+fn thread_count(what: &str, chosen: Option<usize>, default: usize) -> Result<usize> {
+    match chosen {
+        Some(count) if !(1..=MAX_THREADS).contains(&count) => {
+            fail!(InvalidValue, "the number of {what} must be 1 to {MAX_THREADS}, not {count}")
+        }
+        _ => Ok(chosen.unwrap_or(default)),
+    }
+}

@@ -1,0 +1,105 @@
+//! The default read-ahead policy: it follows scans, up or down, and ignores everything else.
+
+use std::collections::VecDeque;
+
+use super::{Miss, ReadAheadPolicy};
+use crate::{Location, Span};
+
+/// Scans followed at once.
+const SCANS: usize = 32;
+/// How much a window grows each time its scan goes on.
+const GROWTH: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Heading {
+    Up,
+    Down,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Scan {
+    side: Location,
+    window: Span,
+    /// Known from the second miss on.
+    heading: Option<Heading>,
+}
+
+impl Scan {
+    /// The scan after `miss`, if the miss continues it. Several threads that share a scan arrive
+    /// out of order, so a miss may land anywhere within a window's length of the last window.
+    fn follow(self, miss: &Miss) -> Option<Self> {
+        let (start, end, length) = (self.window.start(), self.window.end(), self.window.len());
+        let heading = if Span::new(end, length).contains(miss.chunk) {
+            Heading::Up
+        } else if Span::new(start.before(length), length).contains(miss.chunk) {
+            Heading::Down
+        } else {
+            return None;
+        };
+        let length = match self.heading {
+            // Two neighbouring misses happen by chance.
+            None => 1,
+            Some(known) if known == heading => (length * GROWTH).min(miss.limit),
+            Some(_) => return None,
+        };
+        let first = if heading == Heading::Up { end } else { start.before(length) };
+        Some(Self { window: Span::new(first, length), heading: Some(heading), ..self })
+    }
+}
+
+/// The scans under way, the most recent first.
+#[derive(Debug, Default)]
+pub(crate) struct Sequential(VecDeque<Scan>);
+
+impl ReadAheadPolicy for Sequential {
+    fn window(&mut self, miss: &Miss) -> Span {
+        let related = |scan: &Scan| scan.side == miss.side && scan.window.overlaps(miss.allocation);
+        let candidates = self.0.iter().enumerate().filter(|(_, scan)| related(scan));
+        let followed = candidates.filter_map(|(index, scan)| Some((index, scan.follow(miss)?)));
+        let scan = match followed.max_by_key(|(_, scan)| scan.window.len()) {
+            Some((index, scan)) => {
+                self.0.remove(index);
+                scan
+            }
+            None => Scan { side: miss.side, window: miss.chunk.into(), heading: None },
+        };
+        self.0.truncate(SCANS - 1);
+        self.0.push_front(scan);
+        scan.window
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Access, Chunk};
+
+    fn windows(misses: &[usize]) -> Vec<usize> {
+        let allocation = Span::new(Chunk::containing(1 << 40), 10_000);
+        let mut policy = Sequential::default();
+        let window = |&index| {
+            let (chunk, side) = (allocation.start().after(index), Location::Host);
+            let window =
+                policy.window(&Miss { chunk, allocation, side, access: Access::Read, limit: 32 });
+            assert!(window.contains(chunk));
+            window.len()
+        };
+        misses.iter().map(window).collect()
+    }
+
+    #[test]
+    fn a_scan_grows_to_the_limit_in_either_direction() {
+        assert_eq!(windows(&[0, 1, 2, 6, 22, 54]), [1, 1, 4, 16, 32, 32]);
+        assert_eq!(windows(&[99, 98, 97, 93, 77]), [1, 1, 4, 16, 32]);
+    }
+
+    #[test]
+    fn interleaved_scans_grow_separately() {
+        assert_eq!(windows(&[0, 500, 1, 501, 2, 502, 8, 506]), [1, 1, 1, 1, 4, 4, 16, 16]);
+    }
+
+    #[test]
+    fn scattered_misses_bring_nothing_extra() {
+        assert_eq!(windows(&[7, 90, 8, 41, 3, 89]), [1; 6]);
+    }
+}

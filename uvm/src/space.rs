@@ -1,0 +1,220 @@
+//! The process's reserved addresses: which are free, and which engine owns the others.
+//!
+//! Free addresses are inaccessible, so touching one is an ordinary SIGSEGV. Managed allocations
+//! grow from the bottom and force-host ones from the top, which keeps the slices that a GPU needs
+//! in one piece.
+
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rangemap::RangeSet;
+
+use crate::sys::thread::{die, watch_for_forks};
+use crate::sys::uffd::Userfault;
+use crate::sys::{self, Errno, memory};
+use crate::{Bytes, CHUNK_SIZE, Chunk, Engine, Error, ErrorKind, Result, Span, TIB, fail, service};
+
+/// Where managed memory begins, unless a setting moves it.
+pub const DEFAULT_BASE: usize = 0x900_0000_0000;
+/// How many bytes of addresses are reserved, unless a setting changes it.
+pub const DEFAULT_SPAN: usize = 3 * TIB;
+
+/// The settings that belong to the process. The first runtime fixes them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct SpaceConfig {
+    pub(crate) base: Option<usize>,
+    pub(crate) span: Option<usize>,
+    pub(crate) user_mode_only: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Space {
+    span: Span,
+    uffd: Userfault,
+    table: Mutex<Table>,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    free: RangeSet<Chunk>,
+    /// Managed allocations, by first chunk.
+    owners: BTreeMap<Chunk, (Span, Weak<Engine>)>,
+    /// Freed spans that could not be made inaccessible yet, for want of a mapping.
+    stranded: Vec<Span>,
+}
+
+impl Space {
+    /// The process's space, reserved on first use. It is never given up (invariant 5).
+    pub(crate) fn get(config: SpaceConfig) -> Result<&'static Self> {
+        static SPACE: Mutex<(Option<&Space>, bool)> = Mutex::new((None, false));
+        let (space, served) = &mut *SPACE.lock();
+        let space = match *space {
+            Some(space) => space,
+            None => *space.insert(Box::leak(Box::new(Self::reserve(config)?))),
+        };
+        if !*served {
+            service::start(space)?;
+            *served = true;
+        }
+        space.check(config).map(|()| space)
+    }
+
+    fn reserve(config: SpaceConfig) -> Result<Self> {
+        let (base, bytes) =
+            (config.base.unwrap_or(DEFAULT_BASE), config.span.unwrap_or(DEFAULT_SPAN));
+        for (name, value) in [("base (UVM_BASE)", base), ("span (UVM_SPAN)", bytes)] {
+            if value == 0 || !value.is_multiple_of(CHUNK_SIZE) || value >= 1 << 56 {
+                fail!(
+                    InvalidValue,
+                    "the {name} must be a multiple of 2 MiB, above 0 and below 2^56, not {value:#x}"
+                );
+            }
+        }
+        let uffd = Userfault::open(config.user_mode_only)?;
+        let span = Span::covering(base..base + bytes);
+        let doing = format!("reserving {} at {base:#x}", Bytes(bytes));
+        memory::reserve(span).map_err(|errno| match errno {
+            Errno::EEXIST => ErrorKind::Unavailable.error(format_args!(
+                "{doing}: something else is mapped there, as under a sanitizer: \
+                 choose other addresses with UVM_BASE and UVM_SPAN"
+            )),
+            _ => sys::explain(doing, errno),
+        })?;
+        watch_for_forks();
+        let table = Table { free: [span.range()].into(), ..Table::default() };
+        Ok(Self { span, uffd, table: Mutex::new(table) })
+    }
+
+    fn check(&self, config: SpaceConfig) -> Result<()> {
+        let Range { start, end } = self.span.addresses();
+        if config.base.is_some_and(|base| base != start)
+            || config.span.is_some_and(|span| span != end - start)
+        {
+            fail!(
+                InvalidOperation,
+                "an earlier runtime fixed the addresses at {start:#x}..{end:#x}"
+            );
+        }
+        if config.user_mode_only && !self.uffd.is_user_mode_only() {
+            fail!(InvalidOperation, "user-mode-only must be set on the process's first runtime");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn span(&self) -> Span {
+        self.span
+    }
+
+    pub(crate) fn uffd(&self) -> &Userfault {
+        &self.uffd
+    }
+
+    /// Takes `count` chunks whose faults go to `owner`.
+    pub(crate) fn take_managed(&self, count: usize, owner: Weak<Engine>) -> Result<Span> {
+        let mut table = self.table.lock();
+        let gap = table.gaps().find(|gap| gap.len() >= count);
+        let span = Span::new(gap.ok_or_else(|| table.exhausted(count))?.start(), count);
+        // Watched before it is opened, so that the kernel never fills a page by itself.
+        table.claim(span, || self.uffd.watch(span).and_then(|()| memory::open(span)))?;
+        table.owners.insert(span.start(), (span, owner));
+        Ok(span)
+    }
+
+    /// Takes addresses for `bytes` of ordinary memory, which never faults to us.
+    pub(crate) fn take_plain(&self, bytes: usize) -> Result<Span> {
+        let count = bytes.div_ceil(CHUNK_SIZE);
+        let mut table = self.table.lock();
+        let gap = table.gaps().rfind(|gap| gap.len() >= count);
+        let span = Span::new(gap.ok_or_else(|| table.exhausted(count))?.end().before(count), count);
+        table.claim(span, || memory::open(span))?;
+        if bytes < CHUNK_SIZE {
+            memory::use_small_pages(span);
+        }
+        Ok(span)
+    }
+
+    /// Makes `span` inaccessible and free for reuse.
+    ///
+    /// # Safety
+    ///
+    /// The caller took `span`, and nothing refers to its contents.
+    pub(crate) unsafe fn release(&self, span: Span) {
+        let mut table = self.table.lock();
+        table.owners.remove(&span.start());
+        // SAFETY: passed on to the caller.
+        unsafe { table.recycle(span) };
+        drop(table);
+        self.wake(span);
+    }
+
+    /// Whether any of `span` is in the space and is not ordinary memory.
+    pub(crate) fn is_managed_or_free(&self, span: Span) -> bool {
+        let table = self.table.lock();
+        let below = table.owners.range(..span.end()).next_back();
+        below.is_some_and(|(_, (managed, _))| managed.overlaps(span))
+            || table.free.overlaps(&span.range())
+    }
+
+    /// The engine that serves faults on `chunk`.
+    pub(crate) fn owner(&self, chunk: Chunk) -> Option<Arc<Engine>> {
+        let table = self.table.lock();
+        if table.stranded.iter().any(|span| span.contains(chunk)) {
+            die(format_args!("{chunk:?} was touched after it was freed"));
+        }
+        let (_, (span, owner)) = table.owners.range(..=chunk).next_back()?;
+        span.contains(chunk).then(|| owner.upgrade())?
+    }
+
+    /// Makes the threads that wait in `span` try their touch again.
+    pub(crate) fn wake(&self, span: Span) {
+        if let Err(errno) = self.uffd.wake(span) {
+            die(format_args!("cannot wake the threads that wait at {:?}: {errno}", span.start()));
+        }
+    }
+}
+
+impl Table {
+    fn gaps(&self) -> impl DoubleEndedIterator<Item = Span> {
+        self.free.iter().cloned().map(Span::from)
+    }
+
+    fn exhausted(&self, count: usize) -> Error {
+        ErrorKind::OutOfResources.error(format_args!(
+            "no {} of addresses are free in one piece; the largest piece is {}",
+            Bytes(count.saturating_mul(CHUNK_SIZE)),
+            Bytes(self.gaps().map(Span::bytes).max().unwrap_or(0)),
+        ))
+    }
+
+    /// Takes the free `span` out of the table, provided that `open` succeeds.
+    fn claim(&mut self, span: Span, open: impl FnOnce() -> Result<(), Errno>) -> Result<()> {
+        self.free.remove(span.range());
+        open().map_err(|errno| {
+            let error = sys::explain("mapping its addresses", errno);
+            // SAFETY: the span was free, and has not been handed out.
+            unsafe { self.recycle(span) };
+            error
+        })
+    }
+
+    /// # Safety
+    ///
+    /// As [`Space::release`].
+    unsafe fn recycle(&mut self, span: Span) {
+        self.stranded.push(span);
+        while let Some(&span) = self.stranded.last() {
+            // SAFETY: every stranded span came through this function.
+            if unsafe { memory::reset(span) }.is_err() {
+                // SAFETY: as above. This needs no new mapping, and at least returns the memory.
+                _ = unsafe { memory::drop_pages(span) };
+                break;
+            }
+            self.stranded.pop();
+            self.free.insert(span.range());
+        }
+    }
+}

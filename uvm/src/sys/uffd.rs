@@ -1,0 +1,204 @@
+//! The userfaultfd, with the calls that the `userfaultfd` crate lacks.
+
+use std::ffi::c_void;
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::time::Instant;
+
+use userfaultfd::{Event, FaultKind, ReadWrite, RegisterMode, Uffd};
+
+use super::Errno;
+use super::thread::ThreadId;
+use crate::{Access, Chunk, ErrorKind, Result, Span};
+
+const API: u64 = 0xAA;
+const USER_MODE_ONLY: i32 = 1;
+const FEATURE_WRITE_PROTECT: u64 = 1 << 0;
+const FEATURE_THREAD_ID: u64 = 1 << 8;
+const FEATURE_EXACT_ADDRESS: u64 = 1 << 11;
+const MOVE_DONTWAKE: u64 = 1;
+
+mod ioctl {
+    #![allow(unreachable_pub, reason = "the macros declare public functions")]
+
+    #[repr(C)]
+    pub struct Handshake {
+        pub api: u64,
+        pub features: u64,
+        pub ioctls: u64,
+    }
+
+    #[repr(C)]
+    pub struct Move {
+        pub to: u64,
+        pub from: u64,
+        pub length: u64,
+        pub mode: u64,
+        pub moved: i64,
+    }
+
+    nix::ioctl_write_int_bad!(create, nix::request_code_none!(0xAA, 0x00));
+    nix::ioctl_readwrite!(handshake, 0xAA, 0x3F, Handshake);
+    nix::ioctl_readwrite!(move_pages, 0xAA, 0x05, Move);
+}
+
+/// A thread that is waiting for a chunk.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fault {
+    pub(crate) address: usize,
+    pub(crate) access: Access,
+    /// The page was there, but write-protected.
+    pub(crate) protected: bool,
+    pub(crate) thread: ThreadId,
+    pub(crate) received: Instant,
+}
+
+impl Fault {
+    pub(crate) fn chunk(&self) -> Chunk {
+        Chunk::containing(self.address)
+    }
+}
+
+/// A move that stopped early, after `moved` bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Short {
+    pub(crate) moved: usize,
+    pub(crate) errno: Errno,
+}
+
+#[derive(Debug)]
+pub(crate) struct Userfault {
+    uffd: Uffd,
+    user_mode_only: bool,
+}
+
+impl Userfault {
+    /// Opens a descriptor that also sees the faults of system calls, if that is wanted and allowed.
+    pub(crate) fn open(user_mode_only: bool) -> Result<Self> {
+        let full = if user_mode_only { None } else { by_call(0).ok().or_else(by_device) };
+        let user_mode_only = full.is_none();
+        let fd = full.map_or_else(|| by_call(USER_MODE_ONLY), Ok).map_err(explain_refusal)?;
+
+        let features = FEATURE_WRITE_PROTECT | FEATURE_THREAD_ID | FEATURE_EXACT_ADDRESS;
+        let mut request = ioctl::Handshake { api: API, features, ioctls: 0 };
+        // SAFETY: `request` has the layout of `struct uffdio_api`.
+        unsafe { ioctl::handshake(fd.as_raw_fd(), &mut request) }.map_err(explain_refusal)?;
+        // SAFETY: the descriptor is a userfaultfd, and ours to give away.
+        let uffd = unsafe { Uffd::from_raw_fd(fd.into_raw_fd()) };
+        Ok(Self { uffd, user_mode_only })
+    }
+
+    pub(crate) fn is_user_mode_only(&self) -> bool {
+        self.user_mode_only
+    }
+
+    /// Reports touches of absent pages, and writes to protected ones, in `span`.
+    pub(crate) fn watch(&self, span: Span) -> Result<(), Errno> {
+        self.register(span, RegisterMode::MISSING | RegisterMode::WRITE_PROTECT)
+    }
+
+    /// Lets pages be moved into `span`.
+    ///
+    /// A destination must be registered, but any mode will do. With this one the kernel still
+    /// fills absent pages by itself, so populating a frame is not a fault (invariant 4).
+    pub(crate) fn accept_moves(&self, span: Span) -> Result<(), Errno> {
+        self.register(span, RegisterMode::WRITE_PROTECT)
+    }
+
+    fn register(&self, span: Span, mode: RegisterMode) -> Result<(), Errno> {
+        self.uffd.register_with_mode(start(span), span.bytes(), mode).map(drop).map_err(errno)
+    }
+
+    pub(crate) fn protect(&self, span: Span) -> Result<(), Errno> {
+        self.uffd.write_protect(start(span), span.bytes()).map_err(errno)
+    }
+
+    pub(crate) fn unprotect(&self, span: Span) -> Result<(), Errno> {
+        self.uffd.remove_write_protection(start(span), span.bytes(), false).map_err(errno)
+    }
+
+    /// Makes the threads that wait in `span` try their touch again.
+    pub(crate) fn wake(&self, span: Span) -> Result<(), Errno> {
+        self.uffd.wake(start(span), span.bytes()).map_err(errno)
+    }
+
+    /// One `UFFDIO_MOVE` of `length` bytes. It wakes nobody.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns both ranges, and any touch of `from` from now on is a fault that will be
+    /// served.
+    pub(crate) unsafe fn move_pages(
+        &self,
+        from: usize,
+        to: usize,
+        length: usize,
+    ) -> Result<(), Short> {
+        let (from, to, length) = (from as u64, to as u64, length as u64);
+        let mut request = ioctl::Move { to, from, length, mode: MOVE_DONTWAKE, moved: 0 };
+        // SAFETY: `request` has the layout of `struct uffdio_move`; the caller owns the ranges.
+        match unsafe { ioctl::move_pages(self.uffd.as_raw_fd(), &mut request) } {
+            Ok(_) => Ok(()),
+            Err(errno) => Err(Short { moved: usize::try_from(request.moved).unwrap_or(0), errno }),
+        }
+    }
+
+    /// Waits for the next fault.
+    pub(crate) fn next_fault(&self) -> Result<Fault, Errno> {
+        loop {
+            match self.uffd.read_event().map_err(errno) {
+                Ok(Some(Event::Pagefault { kind, rw, addr, thread_id })) => {
+                    return Ok(Fault {
+                        address: addr.addr(),
+                        access: if rw == ReadWrite::Write { Access::Write } else { Access::Read },
+                        protected: kind == FaultKind::WriteProtected,
+                        thread: ThreadId(thread_id.as_raw()),
+                        received: Instant::now(),
+                    });
+                }
+                Ok(_) | Err(Errno::EINTR) => {}
+                Err(errno) => return Err(errno),
+            }
+        }
+    }
+}
+
+fn start(span: Span) -> *mut c_void {
+    std::ptr::without_provenance_mut(span.start().address())
+}
+
+fn errno(error: userfaultfd::Error) -> Errno {
+    match error {
+        userfaultfd::Error::SystemError(errno) => Errno::from_raw(errno as i32),
+        _ => Errno::EIO,
+    }
+}
+
+fn by_call(flags: i32) -> Result<OwnedFd, Errno> {
+    // SAFETY: the call takes only flags.
+    let fd =
+        Errno::result(unsafe { libc::syscall(libc::SYS_userfaultfd, libc::O_CLOEXEC | flags) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+fn by_device() -> Option<OwnedFd> {
+    let device = File::options().read(true).write(true).open("/dev/userfaultfd").ok()?;
+    // SAFETY: the request takes only flags.
+    let fd = unsafe { ioctl::create(device.as_raw_fd(), libc::O_CLOEXEC) }.ok()?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Some(unsafe { OwnedFd::from_raw_fd(fd) })
+}
+
+fn explain_refusal(errno: Errno) -> crate::Error {
+    ErrorKind::Unavailable.error(match errno {
+        Errno::EPERM | Errno::EACCES | Errno::ENOSYS => format!(
+            "userfaultfd is blocked or missing ({errno:?}). Docker and Podman block it by default: \
+             allow it in the seccomp profile. Elsewhere, the kernel needs CONFIG_USERFAULTFD"
+        ),
+        Errno::EINVAL => "this kernel's userfaultfd lacks write protection or exact addresses: \
+                          use Linux 5.18 or later (6.10 on Arm)"
+            .to_owned(),
+        _ => format!("cannot open a userfaultfd: {errno}"),
+    })
+}

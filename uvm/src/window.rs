@@ -1,0 +1,1 @@
+//! Addresses in the space for memory that processes share.
