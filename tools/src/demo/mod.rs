@@ -1,10 +1,132 @@
-//! `uvm demo`.
+//! `uvm demo`: runs a workload, and shows how it paged.
 
+mod report;
+
+use std::ffi::OsString;
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-#[derive(Debug, clap::Args)]
-pub(crate) struct Args {}
+use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
+use uvm_benches::demo::{self, Demo, Graph, Outcome, Text};
+use uvm_runtime::{MIB, parse_size};
 
-pub(crate) fn run(_: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`uvm demo` is not written yet")
+use self::report::Report;
+use crate::options::Device;
+use crate::output;
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// What to run
+    #[arg(value_enum, default_value_t)]
+    workload: Workload,
+    /// Bytes of data to make up, such as 512M or 2G [default: 256M; 32M for pingpong and pagerank]
+    #[arg(long, value_name = "N", value_parser = positive_size, conflicts_with = "input")]
+    size: Option<usize>,
+    /// Bytes that the device's pool holds
+    #[arg(long, value_name = "N", value_parser = positive_size, default_value = "64M")]
+    device_memory: usize,
+    /// The kind of device
+    #[arg(long, value_enum, default_value_t)]
+    device: Device,
+    /// The text for lines and search, or an edge list for pagerank; - is standard input
+    #[arg(long, value_name = "FILE")]
+    input: Option<PathBuf>,
+    /// What search looks for
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    needle: Option<OsString>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, ValueEnum)]
+enum Workload {
+    /// y = a * x + y, in one pass
+    #[default]
+    Saxpy,
+    /// Repeated sweeps over two arrays
+    Stencil,
+    /// A kernel follows raw pointers that the host stored
+    List,
+    /// The host and the device take turns with one buffer
+    Pingpong,
+    /// Ranks a random graph, or the edge list --input
+    Pagerank,
+    /// Counts the newlines of --input
+    Lines,
+    /// Looks for --needle in --input, and stops at a match
+    Search,
+}
+
+impl fmt::Display for Workload {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.to_possible_value().map_or(Ok(()), |value| f.pad(value.get_name()))
+    }
+}
+
+fn positive_size(text: &str) -> Result<usize> {
+    let size = parse_size(text)?;
+    ensure!(size > 0, "it must be above 0");
+    Ok(size)
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    args.check()?;
+    let runtime = uvm_benches::builder(args.device.into(), args.device_memory).build()?;
+    let outcome = {
+        let bar = output::progress();
+        let progress = |doing: &str| bar.set_message(format!("{}: {doing}", args.workload));
+        progress("setting up");
+        args.dispatch(&Demo::new(&runtime, &progress)?)?
+    };
+
+    let report = Report::new(args.workload.to_string(), &runtime.device(0)?, &outcome);
+    let printed = match (outcome.silent, args.json) {
+        (true, _) => Ok(()),
+        (false, true) => output::json(&report),
+        (false, false) => report.print(),
+    };
+    ensure!(outcome.verified, "{} gave a wrong answer", args.workload);
+    printed.map(|()| ExitCode::SUCCESS)
+}
+
+impl Args {
+    /// Refuses the options that the workload would ignore.
+    fn check(&self) -> Result<()> {
+        use Workload::{Lines, Pagerank, Search};
+        let workload = self.workload;
+        if self.input.is_some() && !matches!(workload, Pagerank | Lines | Search) {
+            bail!("{workload} reads no --input: lines, search and pagerank do");
+        }
+        if self.needle.is_some() && workload != Search {
+            bail!("{workload} takes no --needle: search does");
+        }
+        Ok(())
+    }
+
+    fn dispatch(&self, demo: &Demo<'_>) -> Result<Outcome> {
+        let (large, small) = (self.size.unwrap_or(256 * MIB), self.size.unwrap_or(32 * MIB));
+        let text = || {
+            let missing = || format!("{} needs --input FILE", self.workload);
+            Text::open(self.input.as_ref().with_context(missing)?)
+        };
+        match self.workload {
+            Workload::Saxpy => demo::saxpy(demo, large),
+            Workload::Stencil => demo::stencil(demo, large),
+            Workload::List => demo::list(demo, large),
+            Workload::Pingpong => demo::pingpong(demo, small),
+            Workload::Pagerank => {
+                let graph = self.input.as_deref().map_or_else(|| Graph::random(small), Graph::read);
+                demo::pagerank(demo, &graph?)
+            }
+            Workload::Lines => demo::lines(demo, text()?),
+            Workload::Search => {
+                let needle = self.needle.as_ref().context("search needs --needle TEXT")?;
+                demo::search(demo, text()?, needle.as_bytes())
+            }
+        }
+    }
 }

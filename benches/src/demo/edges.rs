@@ -1,0 +1,244 @@
+//! Graphs, and reading them from edge lists as people save them.
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::{items_in, text};
+
+/// What headers call the two ends of an edge, in lower case and without punctuation.
+const SOURCE_NAMES: [&str; 3] = ["source", "src", "from"];
+const TARGET_NAMES: [&str; 4] = ["target", "dst", "dest", "to"];
+const NAME_ENDINGS: [&str; 5] = ["", "id", "node", "nodeid", "ination"];
+
+/// A directed graph, with one edge at least. An edge that is listed twice counts twice.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Graph {
+    /// The id of each node, rising.
+    pub(super) ids: Vec<u64>,
+    /// The positions in `ids` of each edge's source and target.
+    pub(super) edges: Vec<[u32; 2]>,
+}
+
+impl Graph {
+    /// A random graph that takes about `size` bytes to rank. Low ids attract more edges.
+    pub fn random(size: usize) -> Result<Self> {
+        const DEGREE: usize = 16;
+        const NODE_BYTES: usize = 4 * size_of::<u64>() + DEGREE * size_of::<u32>();
+        // The list of edges, which stays on the host, takes up to twice as much again.
+        let nodes = items_in(size.saturating_mul(3), 3 * NODE_BYTES)?;
+        let count = u32::try_from(nodes).context("the graph would have more than 2^32 nodes")?;
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut edge = || {
+            let highest = random.u32(..count);
+            [random.u32(..count), random.u32(..=highest)]
+        };
+        Ok(Self {
+            ids: (0..count.into()).collect(),
+            edges: (0..nodes * DEGREE).map(|_| edge()).collect(),
+        })
+    }
+
+    /// Reads the edge list at `path`, or on standard input for `-`.
+    pub fn read(path: &Path) -> Result<Self> {
+        let (name, mut bytes) = (path.display(), Vec::new());
+        let mut file = text::open(path).with_context(|| format!("cannot open {name}"))?;
+        file.read_to_end(&mut bytes).with_context(|| format!("cannot read {name}"))?;
+        Self::parse(&bytes).with_context(|| name.to_string())
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
+        let text = decode(bytes)?;
+        let (mut reader, mut pairs) = (Reader::default(), Vec::new());
+        for (number, line) in (1u64..).zip(text.lines().flat_map(|line| line.split('\r'))) {
+            let edge = reader.edge(line);
+            pairs.extend(edge.with_context(|| format!("line {number}, {}", quote(line)))?);
+        }
+        ensure!(!pairs.is_empty(), "there are no edges: write two node ids on each line");
+
+        let mut ids = pairs.as_flattened().to_vec();
+        ids.sort_unstable();
+        ids.dedup();
+        ids.shrink_to_fit();
+        ensure!(u32::try_from(ids.len()).is_ok(), "there are more than 2^32 nodes");
+        let position = |id| ids.partition_point(|&lower| lower < id) as u32;
+        let edges = pairs.into_iter().map(|pair| pair.map(position)).collect();
+        Ok(Self { ids, edges })
+    }
+
+    /// How many edges leave each node.
+    pub(super) fn degrees(&self) -> Vec<u64> {
+        let mut degrees = vec![0; self.ids.len()];
+        self.edges.iter().for_each(|&[from, _]| degrees[from as usize] += 1);
+        degrees
+    }
+}
+
+/// Takes UTF-16 with a byte order mark, and anything else as UTF-8: only comments and headers can
+/// hold more than ASCII.
+fn decode(bytes: &[u8]) -> Result<Cow<'_, str>> {
+    let utf16 = |bytes: &[u8], unit: fn([u8; 2]) -> u16| {
+        let units: Vec<u16> = bytes.as_chunks().0.iter().copied().map(unit).collect();
+        String::from_utf16_lossy(&units).into()
+    };
+    Ok(match bytes {
+        [0x1f, 0x8b, ..] => bail!("it is compressed: pipe it through zcat to `--input -`"),
+        _ if bytes.starts_with(b"%%MatrixMarket") => {
+            bail!("it is a Matrix Market file: remove its first line and its line of sizes")
+        }
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes),
+        [0xef, 0xbb, 0xbf, rest @ ..] | rest => String::from_utf8_lossy(rest),
+    })
+}
+
+/// Turns lines into edges.
+#[derive(Default)]
+struct Reader {
+    /// The columns of the source and the target, once the first line has settled them.
+    ends: Option<[usize; 2]>,
+    /// Whether the first edge had more columns, such as a weight. They are not used.
+    has_more: Option<bool>,
+}
+
+impl Reader {
+    fn edge(&mut self, line: &str) -> Result<Option<[u64; 2]>> {
+        let fields = fields(line);
+        if fields.is_empty() {
+            return Ok(None);
+        }
+        if self.ends.is_none() && !fields.iter().any(|field| looks_numeric(field)) {
+            self.ends = Some(ends_in_header(line, fields));
+            return Ok(None);
+        }
+        let ends = *self.ends.get_or_insert([0, 1]);
+        let id = |column: usize| match fields.get(column) {
+            None | Some(&"") => bail!("an edge needs two node ids, and one is missing"),
+            Some(field) => parse_id(field),
+        };
+        let edge = [id(ends[0])?, id(ends[1])?];
+        let has_more = fields.len() > 2;
+        ensure!(
+            *self.has_more.get_or_insert(has_more) || !has_more,
+            "it has {} columns, and the first edge has 2",
+            fields.len()
+        );
+        Ok(Some(edge))
+    }
+}
+
+/// The fields of `line`, without its comment, their quotes, and the empty ones at its end.
+fn fields(line: &str) -> Vec<&str> {
+    let line = line.split('#').next().filter(|line| !line.trim_start().starts_with('%'));
+    let line = line.unwrap_or_default().trim();
+    // A column of attributes, as NetworkX writes it, has separators of its own.
+    let plain = line.split('{').next().unwrap_or_default();
+    let fields: Vec<&str> = match ['\t', ';', '|', ','].into_iter().find(|&c| plain.contains(c)) {
+        Some('\t') if plain.contains(",\t") => line.split(',').collect(),
+        Some('\t') => line.split('\t').filter(|field| !field.trim().is_empty()).collect(),
+        Some(separator) => line.split(separator).collect(),
+        None => line.split_whitespace().collect(),
+    };
+    let mut fields: Vec<&str> = fields.into_iter().map(|field| unquote(field.trim())).collect();
+    while fields.pop_if(|field| field.is_empty()).is_some() {}
+    fields
+}
+
+fn unquote(field: &str) -> &str {
+    let inside = |quote| field.strip_prefix(quote)?.strip_suffix(quote);
+    inside('"').or_else(|| inside('\'')).map_or(field, str::trim)
+}
+
+fn looks_numeric(field: &str) -> bool {
+    field.trim_start_matches(['-', '+']).starts_with(|c: char| c.is_ascii_digit())
+}
+
+/// The columns that the header names as the source and the target, or else its first two.
+fn ends_in_header(line: &str, mut names: Vec<&str>) -> [usize; 2] {
+    // A column of row numbers has no name.
+    if line.starts_with('\t') {
+        names.insert(0, "");
+    }
+    let column = |stems: &[&str]| {
+        names.iter().position(|name| {
+            let name = name.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
+            let mut endings = stems.iter().filter_map(|stem| name.strip_prefix(stem));
+            endings.any(|ending| NAME_ENDINGS.contains(&ending))
+        })
+    };
+    let first = usize::from(names[0].is_empty());
+    column(&SOURCE_NAMES).zip(column(&TARGET_NAMES)).map_or([first, first + 1], Into::into)
+}
+
+fn parse_id(field: &str) -> Result<u64> {
+    // A table with a missing value anywhere is saved with all its numbers as decimals.
+    field.strip_suffix(".0").unwrap_or(field).parse().map_err(|_| {
+        anyhow!(
+            "{} is not a node id, which is a whole number from 0 to 2^64 - 1; comments start with #",
+            quote(field)
+        )
+    })
+}
+
+/// `text` in quotes, with control characters escaped, and cut short if it is long.
+fn quote(text: &str) -> String {
+    match text.char_indices().nth(60) {
+        Some((end, _)) => format!("{:?}...", &text[..end]),
+        None => format!("{text:?}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_one_graph_however_it_was_saved() {
+        let expected = Graph { ids: vec![7, 30, 1 << 40], edges: vec![[1, 0], [0, 2]] };
+        let texts = [
+            "30 7\n7 BIG",
+            "# Directed graph\n# FromNodeId\tToNodeId\n30\t7\n7\tBIG\n",
+            "% asym\n\n  30   7  \n\n\t7\t\tBIG # the last\n\n",
+            "source,target\r\n30,7\r\n7,BIG\r\n,\r\n",
+            "\u{feff}30, 7\r7,\tBIG\r",
+            "\"node 1\";\"node 2\"\n\"30\";\"7\"\n'7';'BIG';\n",
+            "Weight|To Node|from_id\n0,5|7|30\n2|BIG|7\n",
+            ",a,b\n0,30.0,7.0\n1,7.0,BIG.0\n",
+            "\ta\tb\n0\t30\t7\n1\t7\tBIG\n",
+            "30 7 {'weight': 3, 'colour': 'red'}\n7 BIG {}\n",
+        ];
+        for text in texts.map(|text| text.replace("BIG", "1099511627776")) {
+            assert_eq!(Graph::parse(text.as_bytes()).unwrap(), expected, "{text:?}");
+            let units = "\u{feff}".encode_utf16().chain(text.encode_utf16().filter(|&u| u < 128));
+            for order in [u16::to_le_bytes, u16::to_be_bytes] {
+                let bytes: Vec<u8> = units.clone().flat_map(order).collect();
+                assert_eq!(Graph::parse(&bytes).unwrap(), expected, "{text:?} in UTF-16");
+            }
+        }
+    }
+
+    #[test]
+    fn names_the_line_that_it_cannot_read() {
+        let cases: [(&[u8], &str); 13] = [
+            (b"1 2\r\n\r\n# note\r\n3 x\r\n", r#"line 4, "3 x": "x" is not a node id"#),
+            (b"1 x\n1 2\n", r#"line 1, "1 x": "x" is not"#),
+            (b"-1 -2\n1 2\n", r#"line 1, "-1 -2": "-1" is not"#),
+            (b"alice bob\nbob carol\n", r#"line 2, "bob carol": "bob" is not"#),
+            (b"1 2\n3\n", r#"line 2, "3": an edge needs two node ids"#),
+            (b"1,2,5\n3,,4\n", r#"line 2, "3,,4": an edge needs two node ids"#),
+            (b"1 2\n3 4 5\n", r#"line 2, "3 4 5": it has 3 columns"#),
+            (b"1 2.5\n", r#""2.5" is not"#),
+            (b"\"1,234\",5\n", "line 1"),
+            (b"1 18446744073709551616\n", "from 0 to 2^64 - 1"),
+            (b"from,to\n# nothing\n", "there are no edges"),
+            (b"\x1f\x8b\x08\0", "zcat"),
+            (b"%%MatrixMarket matrix coordinate real general\n2 2 1\n1 2 0.5\n", "Matrix Market"),
+        ];
+        for (text, expected) in cases {
+            let error = format!("{:#}", Graph::parse(text).unwrap_err());
+            assert!(error.contains(expected), "{error}");
+        }
+    }
+}
