@@ -127,6 +127,7 @@ impl Stream {
     /// Unless null, `pointers` and `sizes` are arrays of `count` elements, and `locations` and
     /// `starts` of `location_count`.
     #[expect(clippy::too_many_arguments, reason = "it is the C call's signature")]
+    #[track_caller]
     pub unsafe fn prefetch_batch_raw(
         &self,
         pointers: *const *const c_void,

@@ -1,5 +1,6 @@
 //! Configuring a runtime.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use uvm::policy::{EvictionPolicy, ReadAheadPolicy};
@@ -95,6 +96,14 @@ impl Builder {
     /// `0x90000000000`. The process's first runtime decides this for all.
     pub fn addresses(mut self, base: usize, span: usize) -> Self {
         (self.0.base, self.0.span) = (Some(base), Some(span));
+        self
+    }
+
+    /// Records the runtime's faults and migrations in the file at `path`, for `uvm report`
+    /// (`UVM_TRACE`). The runtimes of a process that name the same file share it. It is complete
+    /// once they are gone, or the process has exited.
+    pub fn trace(mut self, path: impl Into<PathBuf>) -> Self {
+        self.0.trace = Some(path.into());
         self
     }
 

@@ -122,11 +122,11 @@ impl Device {
     ///
     /// Fails if a range is not in one allocation or is held, inside a kernel, and if the ranges do
     /// not fit in the pool beside those that this thread has lent already.
+    #[track_caller]
     pub fn lend(&self, ranges: &[(Region, Access)]) -> Result<Loan> {
         kernel::refuse_inside("lend")?;
-        let lent = self.pieces(ranges).and_then(|pieces| {
-            self.runtime.shared.engine.lend(self.index, pieces, Borrower::Caller)
-        });
+        let pieces = self.pieces(ranges).map_err(|error| error.context("lend"))?;
+        let lent = self.runtime.shared.engine.lend(self.index, pieces, Borrower::Caller);
         Ok(Loan { _loan: lent.map_err(|error| error.context("lend"))? })
     }
 

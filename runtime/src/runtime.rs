@@ -91,6 +91,7 @@ impl Runtime {
     /// # Errors
     ///
     /// Fails if `bytes` is zero, or there are not enough free addresses.
+    #[track_caller]
     pub fn alloc_raw(&self, bytes: usize) -> Result<NonNull<u8>> {
         let allocation =
             self.shared.registry.add(self.shared.engine.allocate(bytes)?, Owner::Pointer)?;
@@ -139,6 +140,7 @@ impl Runtime {
     ///
     /// Fails unless `region` lies in one allocation of this runtime, inside a kernel, if the
     /// calling thread has lent it, and if the host has too little memory.
+    #[track_caller]
     pub fn hold(&self, region: impl Into<Region>) -> Result<Hold> {
         Hold::new(self.resolve("hold", region.into())?.as_ref())
     }

@@ -1,6 +1,7 @@
 //! What an engine is built from, and the environment variables that override it.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -101,6 +102,7 @@ pub struct Config {
     pub user_mode_only: bool,
     pub base: Option<usize>,
     pub span: Option<usize>,
+    pub trace: Option<PathBuf>,
 }
 
 impl Config {
@@ -123,6 +125,10 @@ impl Config {
         self.span = setting("UVM_SPAN", parse_address)?.or(self.span);
         self.user_mode_only =
             setting("UVM_USER_MODE_ONLY", parse_switch)?.unwrap_or(self.user_mode_only);
+        if setting("UVM_TRACE", |_| Ok(()))?.is_some() {
+            // A path need not be text.
+            self.trace = std::env::var_os("UVM_TRACE").map(PathBuf::from);
+        }
         Ok(())
     }
 }

@@ -1,9 +1,17 @@
-//! The record of what an engine did. Everything that is counted passes through here.
+//! The record of what an engine did. Everything that is counted passes through here, and is traced
+//! by the same call, so a trace adds up to the counters.
+
+#![allow(unsafe_code)]
+
+use std::time::Instant;
 
 use serde::Serialize;
 
+use crate::device::Frame;
 use crate::sys::uffd::Fault;
-use crate::{CHUNK_SIZE, Location};
+use crate::trace::record::{self, Answer, Cause, Event, Migration};
+use crate::trace::{Faulting, Tracer, current_request, nanos};
+use crate::{Access, CHUNK_SIZE, Chunk, Location, Span};
 
 /// What a runtime has done since it was built.
 ///
@@ -60,41 +68,84 @@ impl Counters {
     }
 }
 
-/// How a fault was answered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Answer {
-    /// The chunk was copied to the toucher's side, or first created there.
-    Fetched,
-    /// The chunk was on the toucher's side already.
-    Remapped,
-    /// The toucher uses the chunk where it is.
-    InPlace,
-    /// As `InPlace`, because the device was thrashing.
-    Guarded,
-    /// Work that was already under way brought the chunk.
-    Joined,
-}
-
 #[derive(Debug, Default)]
 pub(crate) struct Journal {
     counters: Counters,
+    tracer: Tracer,
+    /// The time that each chunk of the landing wave took.
+    share: u64,
+    /// A copy whose release is implied by the migration that was just traced.
+    departed: Option<(Chunk, Location)>,
 }
 
 impl Journal {
+    pub(crate) fn new(tracer: Tracer) -> Self {
+        Self { tracer, ..Self::default() }
+    }
+
     pub(crate) fn counters(&self) -> Counters {
         self.counters
     }
 
-    pub(crate) fn fault(&mut self, _fault: &Fault, side: Location, answer: Answer) {
+    pub(crate) fn fault(
+        &mut self,
+        fault: &Fault,
+        side: Location,
+        answer: Answer,
+        window: Span,
+        traced: Option<Faulting>,
+    ) {
         let counters = &mut self.counters;
         counters.faults += 1;
         counters.device_faults += u64::from(side != Location::Host);
         counters.remap_faults += u64::from(answer == Answer::Remapped);
         counters.in_place_faults += u64::from(matches!(answer, Answer::InPlace | Answer::Guarded));
         counters.thrash_faults += u64::from(answer == Answer::Guarded);
+
+        let Some(traced) = traced else { return };
+        self.tracer.record(|| {
+            Event::Fault(record::Fault {
+                request: current_request(),
+                thread: fault.thread.number(),
+                side: side.into(),
+                write: fault.access == Access::Write,
+                address: fault.address as u64,
+                stall: nanos(fault.received.elapsed()),
+                answer,
+                window: (address(window.start()), address(window.end())),
+                pc: traced.origin.pc,
+                stack: traced.origin.stack,
+            })
+        });
     }
 
-    pub(crate) fn migration(&mut self, from: Location, to: Location) {
+    /// A wave of `chunks` is about to land. It has taken the time since `clock`, which restarts.
+    pub(crate) fn landing(&mut self, clock: &mut Option<Instant>, chunks: usize) {
+        if let Some(clock) = clock {
+            let before = std::mem::replace(clock, Instant::now());
+            self.share = nanos(*clock - before) / chunks as u64;
+        }
+    }
+
+    /// `chunk` has its first frame, at `to`.
+    pub(crate) fn populate(&mut self, chunk: Chunk, to: Location) {
+        let (address, to) = (address(chunk), to.into());
+        self.tracer.record(|| Event::Populate { address, to, request: current_request() });
+    }
+
+    /// `chunk` has been copied from the first of `ends` to the second.
+    ///
+    /// # Safety
+    ///
+    /// The frames are full and parked.
+    pub(crate) unsafe fn migration(
+        &mut self,
+        chunk: Chunk,
+        ends: [(Location, Frame); 2],
+        cause: Cause,
+        duplicate: bool,
+    ) {
+        let [(from, _), (to, _)] = ends;
         let (counters, bytes) = (&mut self.counters, CHUNK_SIZE as u64);
         counters.migrations += 1;
         if to == Location::Host {
@@ -103,14 +154,58 @@ impl Journal {
             counters.bytes_to_device += bytes;
             counters.bytes_between_devices += if from == Location::Host { 0 } else { bytes };
         }
+
+        self.tracer.record(|| {
+            self.departed = (!duplicate).then_some((chunk, from));
+            let on_host = ends.into_iter().find(|&(location, _)| location == Location::Host);
+            Event::Migration(Migration {
+                address: address(chunk),
+                from: from.into(),
+                to: to.into(),
+                cause,
+                request: current_request(),
+                duplicate,
+                duration: self.share,
+                // SAFETY: it is the host's, and the caller vouches for the rest.
+                sample: on_host.map(|(_, frame)| unsafe { sample(frame) }),
+            })
+        });
     }
 
-    pub(crate) fn eviction(&mut self) {
-        self.counters.evictions += 1;
+    /// `chunk` no longer has a frame at `from`.
+    pub(crate) fn release(&mut self, chunk: Chunk, from: Location, evicted: bool) {
+        self.counters.evictions += u64::from(evicted);
+        if self.departed.take_if(|departed| *departed == (chunk, from)).is_none() {
+            let (address, from) = (address(chunk), from.into());
+            let event = || Event::Release { address, from, evicted, request: current_request() };
+            self.tracer.record(event);
+        }
     }
 
     pub(crate) fn occupancy(&mut self, chunks: usize) {
-        let peak = &mut self.counters.peak_device_bytes;
-        *peak = (*peak).max((chunks * CHUNK_SIZE) as u64);
+        let bytes = (chunks * CHUNK_SIZE) as u64;
+        if bytes > self.counters.peak_device_bytes {
+            self.counters.peak_device_bytes = bytes;
+            self.tracer.record(|| Event::Peak { bytes });
+        }
     }
+}
+
+fn address(chunk: Chunk) -> u64 {
+    chunk.address() as u64
+}
+
+/// A hash of 64 cache lines, spread over `frame` from its first to near its last. It shows most of
+/// the writes that no fault does, for a hundredth of a copy's time.
+///
+/// # Safety
+///
+/// The frame is in CPU memory, full and parked.
+unsafe fn sample(frame: Frame) -> u32 {
+    const STRIDE: usize = CHUNK_SIZE / 64 + 5 * 64;
+    // SAFETY: each line is aligned and lies in the frame, which nobody writes.
+    let line = |at| unsafe { frame.pointer().add(at * STRIDE).cast::<[u64; 8]>().read() };
+    let mix =
+        |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    (mix((0..64).flat_map(line).fold(0, mix), 0) >> 32) as u32
 }

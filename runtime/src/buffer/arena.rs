@@ -49,6 +49,7 @@ impl Arena {
     /// # Errors
     ///
     /// Fails if there are not enough free addresses.
+    #[track_caller]
     pub fn alloc<T: Element>(&self, value: T) -> Result<&mut T> {
         let slot = &mut self.zeroed::<T>(1)?[0];
         // SAFETY: a reference is valid for writing. The zeros there are not to be dropped.
@@ -61,6 +62,7 @@ impl Arena {
     /// # Errors
     ///
     /// Fails if there are not enough free addresses.
+    #[track_caller]
     pub fn zeroed<T: Element>(&self, len: usize) -> Result<&mut [T]> {
         let start = self.alloc_raw(size_of_elements::<T>(len)?.max(1), align_of::<T>())?;
         // SAFETY: the bytes are zero, aligned, given out once, and live as long as the arena.
@@ -73,6 +75,7 @@ impl Arena {
     ///
     /// Fails if `size` is 0, `align` is not a power of two up to 2 MiB, or there are not enough
     /// free addresses.
+    #[track_caller]
     pub fn alloc_raw(&self, size: usize, align: usize) -> Result<NonNull<u8>> {
         if !align.is_power_of_two() || align > CHUNK_SIZE {
             fail!(InvalidValue, "an alignment is a power of two up to 2 MiB, not {align}");

@@ -18,9 +18,11 @@ pub struct Hold {
 }
 
 impl Hold {
+    #[track_caller]
     pub(crate) fn new(piece: Option<&Piece>) -> Result<Self> {
         kernel::refuse_inside("hold")?;
-        Ok(Self { _hold: piece.map(Piece::hold).transpose()? })
+        let Some(piece) = piece else { return Ok(Self { _hold: None }) };
+        Ok(Self { _hold: Some(piece.hold()?) })
     }
 }
 
@@ -61,6 +63,7 @@ impl<S: DerefMut> DerefMut for Held<S> {
 /// # Errors
 ///
 /// As [`Runtime::hold`].
+#[track_caller]
 pub fn hold_in_pieces(
     region: impl Into<Region>,
     mut each: impl FnMut(Range<usize>) -> bool,

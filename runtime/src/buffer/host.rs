@@ -22,6 +22,7 @@ impl Runtime {
     /// # Errors
     ///
     /// Fails if that makes no bytes, or there are not enough free addresses.
+    #[track_caller]
     pub fn host_buffer<T: Element>(&self, len: usize) -> Result<HostBuffer<'static, T>> {
         let size = size_of_elements::<T>(len)?;
         // SAFETY: there is no host pointer.
@@ -34,6 +35,7 @@ impl Runtime {
     /// # Errors
     ///
     /// As [`host_buffer`](Self::host_buffer).
+    #[track_caller]
     pub fn host_buffer_from<T: Element + Copy>(
         &self,
         values: &[T],
@@ -49,6 +51,7 @@ impl Runtime {
     ///
     /// Fails unless its address and its size are multiples of [`host_alignment`](Self::host_alignment),
     /// and if it is empty or is part of another buffer.
+    #[track_caller]
     pub fn use_host_memory<'a, T: Element>(
         &self,
         memory: &'a mut [T],

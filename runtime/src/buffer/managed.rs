@@ -36,6 +36,7 @@ impl Runtime {
     /// # Errors
     ///
     /// Fails if there are not enough free addresses.
+    #[track_caller]
     pub fn zeroed<T: Element>(&self, len: usize) -> Result<Managed<T>> {
         let block = match size_of_elements::<T>(len)? {
             0 => None,
@@ -50,6 +51,7 @@ impl Runtime {
     /// # Errors
     ///
     /// Fails if there are not enough free addresses, or the host has too little memory.
+    #[track_caller]
     pub fn alloc_with<T: Element>(
         &self,
         len: usize,
@@ -72,6 +74,7 @@ impl Runtime {
     /// # Errors
     ///
     /// As [`alloc_with`](Self::alloc_with).
+    #[track_caller]
     pub fn alloc_from<T: Element + Copy>(&self, values: &[T]) -> Result<Managed<T>> {
         self.alloc_with(values.len(), |index| values[index])
     }
@@ -103,6 +106,7 @@ impl<T: Element> Managed<T> {
     /// # Errors
     ///
     /// Fails if `range` is out of bounds, and as [`Runtime::hold`] does.
+    #[track_caller]
     pub fn hold(&self, range: impl RangeBounds<usize>) -> Result<Held<&[T]>> {
         let range = indices(range, self.len)?;
         Ok(Held::new(Hold::new(self.piece(range.clone()).as_ref())?, &self[range]))
@@ -113,6 +117,7 @@ impl<T: Element> Managed<T> {
     /// # Errors
     ///
     /// As [`hold`](Self::hold).
+    #[track_caller]
     pub fn hold_mut(&mut self, range: impl RangeBounds<usize>) -> Result<Held<&mut [T]>> {
         let range = indices(range, self.len)?;
         Ok(Held::new(Hold::new(self.piece(range.clone()).as_ref())?, &mut self[range]))
@@ -156,6 +161,7 @@ impl<T: Element + Pod> Managed<T> {
     /// # Errors
     ///
     /// Fails as [`hold`](Self::hold) does, if reading fails, and if the file ends too soon.
+    #[track_caller]
     pub fn read_at(
         &mut self,
         range: impl RangeBounds<usize>,
@@ -174,6 +180,7 @@ impl<T: Element + Pod> Managed<T> {
     /// # Errors
     ///
     /// Fails as [`hold`](Self::hold) does, and if writing fails.
+    #[track_caller]
     pub fn write_at(&self, range: impl RangeBounds<usize>, file: &File, offset: u64) -> Result<()> {
         let bytes: &[u8] = bytemuck::cast_slice(&self[indices(range, self.len)?]);
         transfer("writing", Region::of(bytes), offset, |piece, at| {
@@ -183,6 +190,7 @@ impl<T: Element + Pod> Managed<T> {
 }
 
 /// Calls `io` with each held piece of `region` and its position in a file.
+#[track_caller]
 fn transfer(
     doing: &str,
     region: Region,

@@ -71,6 +71,7 @@ impl Runtime {
     /// With either host-pointer flag, `host` points to `size` readable bytes. With
     /// [`USE_HOST_POINTER`](BufferFlags::USE_HOST_POINTER) they are writable too, and stay so for
     /// as long as anything uses the buffer.
+    #[track_caller]
     pub unsafe fn create_buffer(
         &self,
         flags: BufferFlags,

@@ -6,6 +6,7 @@ use std::panic;
 use uvm::fail;
 
 use crate::stream::Uses;
+use crate::trace::Caller;
 use crate::{Access, Region, Result};
 
 /// The number of groups along x, y and z. It converts from a count, or an array of two or three.
@@ -54,8 +55,10 @@ impl From<[usize; 3]> for Grid {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Launch {
-    name: Option<Cow<'static, str>>,
-    site: &'static panic::Location<'static>,
+    pub(crate) name: Option<Cow<'static, str>>,
+    pub(crate) site: &'static panic::Location<'static>,
+    /// Who submitted it, if the runtime is traced.
+    pub(crate) caller: Option<Caller>,
     pub(crate) ranges: Vec<(Region, Access)>,
     pub(crate) narrow: bool,
 }
@@ -64,7 +67,13 @@ impl Launch {
     /// A launch that messages refer to by its source line.
     #[track_caller]
     pub fn new() -> Self {
-        Self { name: None, site: panic::Location::caller(), ranges: Vec::new(), narrow: false }
+        Self {
+            name: None,
+            site: panic::Location::caller(),
+            caller: None,
+            ranges: Vec::new(),
+            narrow: false,
+        }
     }
 
     /// A launch that messages and traces refer to as `name`.

@@ -64,7 +64,7 @@ type Body<'a> = Box<dyn Fn(&Group<'_>) + Send + Sync + 'a>;
 
 /// A kernel that is queued for a thread device.
 pub(crate) struct ThreadKernel {
-    launch: Launch,
+    pub(crate) launch: Launch,
     /// A launch that is wrong fails in its turn, like any other command.
     grid: Result<Grid>,
     body: Body<'static>,
@@ -88,11 +88,12 @@ impl Stream {
 
     fn submit_kernel(
         &self,
-        launch: Launch,
+        mut launch: Launch,
         grid: Result<Grid>,
         uses: Uses,
         body: Body<'static>,
     ) -> Event {
+        launch.note_caller(self.device());
         let groups = grid.as_ref().map_or(0, |grid| grid.groups().unwrap_or(0));
         self.submit(
             Event::for_kernel(groups),

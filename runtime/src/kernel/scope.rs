@@ -121,11 +121,13 @@ impl<'scope> Scope<'scope, '_> {
     }
 
     /// As [`Stream::prefetch`]. The region may be a [`Lent`].
+    #[track_caller]
     pub fn prefetch(&self, region: impl Into<Region>, location: impl Into<Location>) -> Event {
         self.note(self.stream.prefetch(region, location))
     }
 
     /// As [`Stream::prefetch_batch`].
+    #[track_caller]
     pub fn prefetch_batch(&self, batch: &Batch) -> Event {
         self.note(self.stream.prefetch_batch(batch))
     }

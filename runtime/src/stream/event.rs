@@ -139,8 +139,12 @@ impl Event {
     ///
     /// `InvalidEvent` if the command is not a kernel, and `InvalidOperation` if it has not ended.
     pub fn reason(&self) -> Result<Reason> {
+        self.control().and_then(|_| self.reason_after(&self.end()?.outcome))
+    }
+
+    pub(crate) fn reason_after(&self, outcome: &Result<()>) -> Result<Reason> {
         let control = self.control()?;
-        Ok(match &self.end()?.outcome {
+        Ok(match outcome {
             Ok(()) if control.is_stopped_with_success() => Reason::ControlledSuccess,
             Ok(()) => Reason::Completion,
             Err(error) if error.kind() == ErrorKind::KernelFailed => Reason::ControlledFailure,

@@ -54,6 +54,7 @@ impl Stream {
     ///
     /// Fails, queueing nothing, unless `region` lies in one managed allocation and `location`
     /// exists, and if it needs more host memory than there is.
+    #[track_caller]
     pub fn prefetch(
         &self,
         region: impl Into<Region>,
@@ -72,6 +73,7 @@ impl Stream {
     ///
     /// Fails, queueing nothing, if it names another runtime's buffers or needs more host memory
     /// than there is.
+    #[track_caller]
     pub fn prefetch_batch(&self, batch: &Batch) -> Result<Event> {
         let prefetch = self.runtime().shared.engine.plan_prefetch(batch.entries.clone())?;
         let uses =

@@ -170,10 +170,13 @@ impl Server<'_> {
         // Dropping a closure runs the program's code too.
         let performed = panic::catch_unwind(AssertUnwindSafe(|| match (work, &self.failure) {
             (Work::Kernel(_) | Work::Task(_), Some(cause)) => Err(skipped(cause)),
-            (Work::Kernel(kernel), None) => {
+            (Work::Kernel(mut kernel), None) => {
+                let traced = kernel.launch.begin(self.device);
                 let engine = &self.device.runtime().shared.engine;
                 let run = self.run.get_or_insert_with(|| engine.start_run(self.device.index()));
-                kernel.execute(self.device, run, event)
+                let outcome = kernel.execute(self.device, run, event);
+                crate::trace::end_kernel(traced, event, &outcome);
+                outcome
             }
             (Work::Task(task), None) => {
                 event.advance(Status::Running);

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::Engine;
+use crate::trace::record::Event;
 use crate::{Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, fail};
 
 /// What kind of memory an allocation is.
@@ -38,15 +39,17 @@ pub struct Piece {
 
 impl Engine {
     /// Allocates `bytes` of managed memory, rounded up to whole chunks. It reads as zero.
+    #[track_caller]
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         self.check_size(bytes)?;
         let span = self.space.take_managed(bytes.div_ceil(CHUNK_SIZE), Arc::downgrade(self))?;
         self.lock()?.allocations.insert(span.start(), span);
         let (engine, addresses) = (Arc::clone(self), span.addresses());
-        Ok(Allocation { engine, addresses, placement: Placement::Managed, attached: 0 })
+        Ok(Allocation { engine, addresses, placement: Placement::Managed, attached: 0 }.traced())
     }
 
     /// Allocates `bytes` of force-host memory. It reads as zero.
+    #[track_caller]
     pub fn allocate_host(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         self.check_size(bytes)?;
         let start = self.space.take_plain(bytes)?.start().address();
@@ -58,6 +61,7 @@ impl Engine {
     /// # Safety
     ///
     /// The memory stays readable and writable for as long as any device's work uses it.
+    #[track_caller]
     pub unsafe fn borrow_host(self: &Arc<Self>, addresses: Range<usize>) -> Result<Allocation> {
         Self::check_process()?;
         if self.space.is_managed_or_free(Span::covering(addresses.clone())) {
@@ -83,6 +87,7 @@ impl Engine {
         Ok(())
     }
 
+    #[track_caller]
     fn attach(
         self: &Arc<Self>,
         addresses: Range<usize>,
@@ -94,7 +99,7 @@ impl Engine {
             memory.attach(allocation.addresses())?;
             allocation.attached += 1;
         }
-        Ok(allocation)
+        Ok(allocation.traced())
     }
 
     /// Frees the frames of the managed allocation at `span`, once no job is using them.
@@ -126,6 +131,16 @@ impl Engine {
 }
 
 impl Allocation {
+    #[track_caller]
+    fn traced(self) -> Self {
+        if let Some(site) = self.engine.tracer.caller() {
+            let (address, bytes) = (self.addresses.start as u64, self.addresses.len() as u64);
+            let managed = self.placement == Placement::Managed;
+            self.engine.tracer.record(|| Event::Allocation { address, bytes, managed, site });
+        }
+        self
+    }
+
     /// Its addresses. Those of a managed allocation are whole chunks.
     pub fn addresses(&self) -> Range<usize> {
         self.addresses.clone()
@@ -161,6 +176,7 @@ impl Drop for Allocation {
                     .for_each(|memory| memory.detach(self.addresses()));
             }),
         };
+        self.engine.tracer.record(|| Event::Free { address: self.addresses.start as u64 });
         if emptied.is_ok() && self.placement != Placement::Borrowed {
             // SAFETY: the span was taken for this allocation, which is gone.
             unsafe { self.engine.space.release(span) };

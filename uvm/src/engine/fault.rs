@@ -5,16 +5,18 @@ use std::time::Instant;
 use super::job::Leg;
 use super::state::{Cause, Touch};
 use super::{Engine, Locked};
-use crate::journal::Answer;
 use crate::policy::Miss;
 use crate::sys::thread::die;
 use crate::sys::uffd::Fault;
+use crate::trace::Faulting;
+use crate::trace::record::Answer;
 use crate::{Chunk, Location, Result, Span};
 
 impl Engine {
     /// Makes the touch behind `fault` succeed and wakes its thread, or aborts (invariant 5).
     pub(crate) fn serve(&self, fault: Fault) {
-        let served = self.lock().ok().and_then(|mut engine| engine.serve(fault));
+        let traced = self.tracer.begin_fault(&fault);
+        let served = self.lock().ok().and_then(|mut engine| engine.serve(fault, traced));
         if let Some(span) = served {
             self.space.wake(span);
         }
@@ -24,7 +26,7 @@ impl Engine {
 impl Locked<'_> {
     /// Returns the chunks whose waiting threads should be woken, unless the fault has to wait for
     /// a loan. Unlocks meanwhile.
-    pub(super) fn serve(&mut self, fault: Fault) -> Option<Span> {
+    pub(super) fn serve(&mut self, fault: Fault, traced: Option<Faulting>) -> Option<Span> {
         let chunk = fault.chunk();
         let worker = self.workers.get(&fault.thread).map(|&device| (device, &self.pools[device]));
         let (side, epoch) = match worker {
@@ -78,7 +80,7 @@ impl Locked<'_> {
                 }
             }
         }
-        self.journal.fault(&fault, side, answer);
+        self.journal.fault(&fault, side, answer, woken, traced);
         // Only a real delivery counts, or late messages could keep cancelling each other.
         if self.chunk(chunk).mapping.is_some() {
             self.progress.waking(fault.thread, woken);

@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 use std::collections::{HashSet, VecDeque};
+use std::time::Instant;
 
 use rangemap::RangeSet;
 
@@ -17,6 +18,7 @@ use super::state::{Cause, Step};
 use super::{Engine, Locked};
 use crate::device::{Completion, Frame, Shape, Transfer, Vacant};
 use crate::gang::Priority;
+use crate::trace::record;
 use crate::{Access, Chunk, Error, Location, Result, Span};
 
 /// Chunks bound for one location.
@@ -89,6 +91,8 @@ pub(super) struct Job {
     /// Planning again would get further, even though nothing has landed.
     pub(super) replan: bool,
     failure: Option<Error>,
+    /// If it is traced, when it last began, woke or landed a wave.
+    clock: Option<Instant>,
 }
 
 impl Job {
@@ -135,6 +139,7 @@ impl Locked<'_> {
             stuck: HashSet::new(),
             replan: false,
             failure: None,
+            clock: self.engine.tracer.is_on().then(Instant::now),
         };
         loop {
             if job.flying.len() < pace.depth {
@@ -152,6 +157,7 @@ impl Locked<'_> {
                     return job.failure.map_or(Ok(()), Err);
                 }
                 self.wait();
+                job.clock = job.clock.map(|_| Instant::now());
             }
         }
     }
@@ -250,6 +256,7 @@ impl Locked<'_> {
     fn land(&mut self, job: &mut Job, Wave { moves, completion }: Wave) {
         match self.unlocked(completion) {
             Ok(()) => {
+                self.journal.landing(&mut job.clock, moves.len());
                 moves.iter().for_each(|&landed| self.arrive(job.cause, landed));
                 let fetched: Vec<_> =
                     moves.iter().filter(|m| m.purpose != Purpose::Evict).collect();
@@ -274,8 +281,18 @@ impl Locked<'_> {
             (state.busy, state.evicted) = (false, evicted);
             state.unused = cause == Cause::Prefetch && !evicted;
         });
-        let Some((from, _)) = from else { return };
-        self.journal.migration(from, to);
+        let Some((from, source)) = from else { return self.journal.populate(chunk, to) };
+        let cause = match cause {
+            _ if evicted => record::Cause::Eviction,
+            Cause::Fault(_) => record::Cause::Fault,
+            Cause::Prefetch => record::Cause::Prefetch,
+            Cause::Hold => record::Cause::Hold,
+            Cause::Loan => record::Cause::Loan,
+        };
+        let (ends, duplicate) =
+            ([(from, source), (to, vacant.frame)], purpose == Purpose::Duplicate);
+        // SAFETY: both frames are full and parked, and the lock keeps them so.
+        unsafe { self.journal.migration(chunk, ends, cause, duplicate) };
         match purpose {
             Purpose::Migrate => self.drop_other_copies(chunk, to),
             Purpose::Evict => self.drop_copy(chunk, from, true),

@@ -14,6 +14,7 @@ use super::state::{Cause, Touch};
 use super::{Engine, Locked, Piece};
 use crate::sys::thread::die;
 use crate::sys::uffd::Fault;
+use crate::trace::record::{Event, Use};
 use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, ThreadId, fail};
 
 /// On whose behalf a loan is made, which decides what it can safely wait for.
@@ -84,6 +85,7 @@ fn conflicts(new: &Record, other: &Record) -> bool {
 
 impl Engine {
     /// Brings `pieces` to `device` and keeps them there. Waits for other loans to leave room.
+    #[track_caller]
     pub fn lend(
         self: &Arc<Self>,
         device: usize,
@@ -97,6 +99,10 @@ impl Engine {
             Borrower::Caller => (ThreadId::current(), Some(ThreadId::current())),
             Borrower::WorkOf(thread) => (thread, None),
         };
+        let _traced = self.tracer.begin(self.tracer.caller(), |request, thread, site| {
+            let ranges = pieces.iter().map(Use::of).collect();
+            Event::Loan { request, thread, site, device: device.into(), ranges }
+        });
 
         let mut engine = self.lock()?;
         engine.progress.advanced(ThreadId::current());
@@ -268,7 +274,7 @@ impl Locked<'_> {
         };
         while let Some(index) = self.deferred.iter().position(|fault| ready(self, fault)) {
             let fault = self.deferred.remove(index);
-            if let Some(span) = self.serve(fault) {
+            if let Some(span) = self.serve(fault, self.engine.tracer.begin_fault(&fault)) {
                 self.progress.pause();
                 self.engine.space.wake(span);
             }

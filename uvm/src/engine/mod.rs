@@ -42,6 +42,7 @@ use crate::policy::ReadAheadPolicy;
 use crate::space::Space;
 use crate::sys::thread::{die, forked};
 use crate::sys::uffd::Fault;
+use crate::trace::Tracer;
 use crate::{Chunk, Counters, DeviceInfo, Location, Mover, Result, Span, ThreadId, fail};
 
 /// The memory manager of one runtime.
@@ -55,6 +56,7 @@ pub struct Engine {
     /// The largest read-ahead window.
     read_ahead: usize,
     policy_failures: Arc<AtomicU64>,
+    tracer: Tracer,
     state: Mutex<State>,
     /// Signalled when a chunk stops being busy, wanted, held or lent.
     changed: Condvar,
@@ -108,6 +110,11 @@ impl Engine {
         let mut counters = self.lock().map(|engine| engine.journal.counters()).unwrap_or_default();
         counters.policy_failures = self.policy_failures.load(Ordering::Relaxed);
         counters
+    }
+
+    /// Where its events are recorded.
+    pub fn tracer(&self) -> &Tracer {
+        &self.tracer
     }
 
     /// Fails unless `location` exists.

@@ -96,9 +96,7 @@ impl Locked<'_> {
             pool.residents.remove(&chunk);
             pool.policy.left(chunk, evicted);
         }
-        if evicted {
-            self.journal.eviction();
-        }
+        self.journal.release(chunk, location, evicted);
     }
 
     /// Frees the parked copy of `chunk` at `location`, if there is one.

@@ -9,6 +9,8 @@ use rangemap::RangeSet;
 use super::job::Leg;
 use super::state::Cause;
 use super::{Engine, Locked, Piece};
+use crate::trace::Caller;
+use crate::trace::record::{Entry, Event};
 use crate::{Access, Advice, Chunk, Location, RangeInfo, Residency, Result, Span, fail};
 
 /// A batch of prefetches that has been checked and is ready to run.
@@ -18,10 +20,12 @@ pub struct Prefetch {
     /// One for each destination, the host first. No chunk is in two.
     legs: Vec<Leg>,
     pieces: Vec<Piece>,
+    caller: Option<Caller>,
 }
 
 impl Engine {
     /// Checks a batch. Where entries overlap, the later one wins.
+    #[track_caller]
     pub fn plan_prefetch(self: &Arc<Self>, entries: Vec<(Piece, Location)>) -> Result<Prefetch> {
         for (index, (piece, location)) in entries.iter().enumerate() {
             let checked = piece
@@ -45,7 +49,8 @@ impl Engine {
         let legs =
             spans.into_iter().enumerate().map(leg).filter(|leg| !leg.chunks.is_empty()).collect();
         let pieces = entries.into_iter().map(|(piece, _)| piece).collect();
-        let prefetch = Prefetch { engine: Arc::clone(self), legs, pieces };
+        let prefetch =
+            Prefetch { engine: Arc::clone(self), legs, pieces, caller: self.tracer.caller() };
         prefetch.check_memory(&self.lock()?).map(|()| prefetch)
     }
 }
@@ -58,6 +63,12 @@ impl Prefetch {
 
     /// Moves the chunks. Held and lent ones stay, as do those that a full device has no room for.
     pub fn run(&self) -> Result<()> {
+        let _traced = self.engine.tracer.begin(self.caller.clone(), |request, thread, site| {
+            let entries = self.legs.iter().flat_map(|leg| {
+                leg.chunks.iter().map(|chunks| Entry::new(chunks.clone().into(), leg.to))
+            });
+            Event::Batch { request, thread, site, entries: entries.collect() }
+        });
         let mut engine = self.engine.lock()?;
         engine.observe_pause();
         self.check_memory(&engine)?;
@@ -92,7 +103,13 @@ impl Drop for Hold {
 
 impl Piece {
     /// Brings the piece to the host and keeps it there. Waits for any loan of it to end.
+    #[track_caller]
     pub fn hold(&self) -> Result<Hold> {
+        let tracer = &self.engine().tracer;
+        let _traced = tracer.begin(tracer.caller(), |request, thread, site| {
+            let (address, bytes) = (self.addresses().start as u64, self.addresses().len() as u64);
+            Event::Hold { request, thread, site, address, bytes }
+        });
         let leg = Leg::new(Location::Host, Access::Write, [self.span()]);
         let mut engine = self.engine().lock()?;
         engine.progress.advanced(crate::ThreadId::current());

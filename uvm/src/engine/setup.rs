@@ -12,8 +12,10 @@ use crate::chunk::MAX_DEVICES;
 use crate::device::frames::Frames;
 use crate::device::{Memory, capacity_in_chunks};
 use crate::gang::Gang;
+use crate::journal::Journal;
 use crate::policy::{Adaptive, EvictionPolicy, Fifo, Isolated, ReadAheadPolicy, Sequential};
 use crate::space::{Space, SpaceConfig};
+use crate::trace::Tracer;
 use crate::{
     CHUNK_SIZE, Config, DeviceConfig, DeviceInfo, DeviceKind, Eviction, Mover, Result,
     ThreadDevice, fail, machine,
@@ -62,7 +64,9 @@ impl Engine {
         memories.insert(0, Box::new(frames(reserve / CHUNK_SIZE)));
 
         let policy_failures = Arc::default();
-        let state = State::new(&mut config, &devices, &policy_failures)?;
+        let mut state = State::new(&mut config, &devices, &policy_failures)?;
+        let tracer = Tracer::new(&config, &devices)?;
+        state.journal = Journal::new(tracer.clone());
         Ok(Arc::new(Self {
             space,
             mover,
@@ -71,6 +75,7 @@ impl Engine {
             memories,
             devices,
             policy_failures,
+            tracer,
             state: Mutex::new(state),
             changed: Condvar::new(),
         }))

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod memory;
+pub(crate) mod process;
 pub(crate) mod thread;
 pub(crate) mod uffd;
 

@@ -20,6 +20,10 @@ impl ThreadId {
         thread_local!(static CURRENT: ThreadId = ThreadId(unistd::gettid().as_raw()));
         CURRENT.with(|id| *id)
     }
+
+    pub(crate) fn number(self) -> u32 {
+        self.0.unsigned_abs()
+    }
 }
 
 impl Display for ThreadId {
@@ -69,7 +73,6 @@ pub(crate) fn watch_for_forks() {
 
 /// Says why the process cannot go on, and aborts it (invariant 5).
 pub(crate) fn die(why: impl Display) -> ! {
-    // Not `eprintln!`: a faulting thread may hold the lock on stderr.
-    _ = unistd::write(std::io::stderr(), format!("uvm: fatal: {why}\n").as_bytes());
+    super::process::warn(format_args!("fatal: {why}"));
     std::process::abort()
 }

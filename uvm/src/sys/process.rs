@@ -1,0 +1,50 @@
+//! What the tracer needs of its process: other threads' whereabouts, file locks and exit handlers.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
+
+use super::Errno;
+use super::thread::ThreadId;
+
+/// How much of a stack is read.
+const STACK_BYTES: usize = 2048;
+
+/// The stack pointer and the program counter of `thread`, unless it is running.
+pub(crate) fn registers(thread: ThreadId) -> Option<(u64, u64)> {
+    let mut text = [0; 256];
+    let mut file = File::open(format!("/proc/self/task/{thread}/syscall")).ok()?;
+    let length = file.read(&mut text).ok()?;
+    let fields = str::from_utf8(&text[..length]).ok()?.split_whitespace().rev();
+    let mut values = fields.map(|field| u64::from_str_radix(field.strip_prefix("0x")?, 16).ok());
+    let pc = values.next()??;
+    Some((values.next()??, pc))
+}
+
+/// The words from `pointer` up, as far as they can be read.
+pub(crate) fn read_stack(pointer: u64) -> Vec<u64> {
+    let mut bytes = [0; STACK_BYTES];
+    // Where a touch would fault this fails instead, even if the stack is managed (invariant 4).
+    let read = File::open("/proc/self/mem").and_then(|mem| mem.read_at(&mut bytes, pointer));
+    bytes[..read.unwrap_or(0)].as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
+}
+
+/// Locks `file` until it is closed, or says that somebody else has.
+pub(crate) fn is_locked_elsewhere(file: &File) -> bool {
+    // SAFETY: the call takes only an open descriptor and flags.
+    let locked = unsafe { libc::flock(file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) };
+    Errno::result(locked) == Err(Errno::EWOULDBLOCK)
+}
+
+/// Has `handler` called when the process exits.
+pub(crate) fn at_exit(handler: extern "C" fn()) {
+    // SAFETY: it is a safe function, and the C library calls it before unloading its code.
+    unsafe { libc::atexit(handler) };
+}
+
+/// Writes a line to stderr, without the lock that a faulting thread may hold.
+pub(crate) fn warn(what: impl Display) {
+    _ = nix::unistd::write(std::io::stderr(), format!("uvm: {what}\n").as_bytes());
+}

@@ -1,0 +1,141 @@
+//! Trace files: one for each path and process, open until the process ends.
+//!
+//! Child processes inherit `UVM_TRACE`. A process therefore locks its file, and one that finds the
+//! file taken writes beside it: `trace.jsonl` becomes `trace.PID.jsonl`.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+use std::sync::Once;
+use std::time::Duration;
+use std::{env, process};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+
+use super::record::{Event, FORMAT, Header, Record, VERSION};
+use super::sink::{Destination, Sink};
+use crate::sys::process::{at_exit, is_locked_elsewhere, warn};
+use crate::{ErrorKind, Result, forked};
+
+/// While this variable is set, a file that has anything in it counts as taken. That keeps apart
+/// the traces of processes that run one after another.
+pub const KEEP: &str = "UVM_TRACE_KEEP";
+
+struct Shared {
+    asked: PathBuf,
+    file: File,
+    sink: Sink,
+}
+
+static FILES: Mutex<Vec<Shared>> = Mutex::new(Vec::new());
+
+/// The sink of this process's trace at `path`.
+pub(super) fn open(path: &Path) -> Result<Sink> {
+    let explain = |error: io::Error| {
+        ErrorKind::Io.error(format_args!("cannot write the trace {}: {error}", path.display()))
+    };
+    let asked = path::absolute(path).map_err(explain)?;
+    let mut files = FILES.lock();
+    files.retain(|shared| shared.file.metadata().is_ok_and(|about| about.nlink() > 0));
+    if let Some(shared) = files.iter().find(|shared| shared.asked == asked) {
+        return Ok(shared.sink.clone());
+    }
+    let file = claim(&asked).map_err(explain)?;
+    let mut out = BufWriter::with_capacity(1 << 16, file.try_clone().map_err(explain)?);
+    let program = env::current_exe().unwrap_or_default().to_string_lossy().into_owned();
+    let header = Header { format: FORMAT.into(), version: VERSION, pid: process::id(), program };
+    write_line(&mut out, &header).and_then(|()| out.flush()).map_err(explain)?;
+
+    let sink = Sink::start(Writer(Some(out)))?;
+    files.push(Shared { asked, file, sink: sink.clone() });
+    static FINISH: Once = Once::new();
+    FINISH.call_once(|| at_exit(finish));
+    Ok(sink)
+}
+
+/// An empty file that no other process writes: the one at `path`, or a new one beside it.
+fn claim(path: &Path) -> io::Result<File> {
+    let file = File::options().append(true).create(true).open(path)?;
+    if !file.metadata()?.is_file() {
+        return Ok(file);
+    }
+    let keep = env::var_os(KEEP).is_some();
+    if !(is_locked_elsewhere(&file) || keep && file.metadata()?.len() > 0) {
+        return file.set_len(0).map(|()| file);
+    }
+    // A process keeps its id across `exec`, and ids are reused.
+    let mut tag = process::id().to_string();
+    while fs::exists(sibling(path, &tag))? {
+        tag.push_str("-1");
+    }
+    File::create_new(sibling(path, &tag))
+}
+
+fn sibling(path: &Path, tag: &str) -> PathBuf {
+    let mut name = path.file_stem().unwrap_or_default().to_owned();
+    for part in [tag.as_ref()].into_iter().chain(path.extension()) {
+        name.push(".");
+        name.push(part);
+    }
+    path.with_file_name(name)
+}
+
+/// Whether `other` is a name that a process would use when it finds `path` taken.
+pub fn is_sibling(path: &Path, other: &Path) -> bool {
+    let name = other.file_name().unwrap_or_default().to_string_lossy();
+    let is_tag = |part: &&str| part.split('-').all(|number| number.parse::<u32>().is_ok());
+    name.split('.').filter(is_tag).any(|tag| sibling(path, tag) == other)
+}
+
+extern "C" fn finish() {
+    if !forked() {
+        FILES.lock().iter().for_each(|shared| shared.sink.settle(Record::now(0, Event::Exit)));
+    }
+}
+
+fn write_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *out, value)?;
+    out.write_all(b"\n")
+}
+
+/// None once writing has failed.
+struct Writer(Option<BufWriter<File>>);
+
+impl Writer {
+    fn attempt(&mut self, work: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) {
+        if let Some(Err(error)) = self.0.as_mut().map(work) {
+            warn(format_args!("the trace ends here, because it cannot be written: {error}"));
+            self.0 = None;
+        }
+    }
+}
+
+impl Destination for Writer {
+    const PATIENCE: Duration = Duration::from_secs(30);
+
+    fn write(&mut self, record: &Record) {
+        self.attempt(|out| write_line(out, record));
+    }
+
+    fn flush(&mut self) {
+        self.attempt(Write::flush);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn siblings_are_named_after_the_file_and_recognised() {
+        for (path, beside) in [("d/t.jsonl", "d/t.42.jsonl"), ("t", "t.42"), ("1.2.x", "1.2.42.x")]
+        {
+            assert_eq!(sibling(path.as_ref(), "42"), Path::new(beside));
+            assert!(is_sibling(path.as_ref(), beside.as_ref()));
+            assert!(!is_sibling(path.as_ref(), path.as_ref()));
+        }
+        assert!(!is_sibling("t.jsonl".as_ref(), "t.old.jsonl".as_ref()));
+    }
+}
