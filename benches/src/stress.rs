@@ -1,1 +1,0 @@
-//! A mixed workload that looks for lost writes.

@@ -1,0 +1,57 @@
+//! One actor's visit to one chunk: the reads and writes that would notice a fault in migration.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use uvm_runtime::CHUNK_SIZE;
+
+/// The words in a chunk.
+pub(super) const WORDS: usize = CHUNK_SIZE / 8;
+/// The pages in a chunk. An actor owns a word in each, so some lie ahead of a copy and some behind.
+pub(super) const PAGES: usize = CHUNK_SIZE / 4096;
+const WORDS_PER_PAGE: usize = WORDS / PAGES;
+
+/// What `word` holds after it has been written `version` times. It differs from what any other word
+/// would, so that a frame at the wrong address shows too.
+pub(super) fn stamp(word: &AtomicU64, version: u64) -> u64 {
+    let address = std::ptr::from_ref(word).addr() as u64;
+    (address | 1).wrapping_mul(0x9E37_79B9_7F4A_7C15).wrapping_mul(version)
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Visit<'a> {
+    pub(super) chunk: &'a [AtomicU64],
+    pub(super) actor: usize,
+    /// How often the actor's words have been written before.
+    pub(super) version: u64,
+    /// How often to write them now. With none, they are only read.
+    pub(super) writes: u64,
+    /// For each page, the bits of the actor's word that were found wrong.
+    pub(super) wrong: &'a [AtomicU64],
+}
+
+impl<'a> Visit<'a> {
+    /// The actor's word in `page`.
+    pub(super) fn word(&self, page: usize) -> &'a AtomicU64 {
+        &self.chunk[page * WORDS_PER_PAGE + (self.actor + 8 * page) % WORDS_PER_PAGE]
+    }
+
+    /// Makes the visit to `pages`, checking each word before each write.
+    pub(super) fn make(&self, pages: impl Iterator<Item = usize> + Clone) {
+        for version in self.version..self.version + self.writes.max(1) {
+            for page in pages.clone() {
+                let word = self.word(page);
+                let next = stamp(word, version + 1);
+                let found = match self.writes {
+                    0 => word.load(Relaxed),
+                    // An exchange misses as a write. A load and a store miss as a read first.
+                    _ if version % 2 == 0 => word.swap(next, Relaxed),
+                    _ => (word.load(Relaxed), word.store(next, Relaxed)).0,
+                };
+                if found != stamp(word, version) {
+                    self.wrong[page].store(found ^ stamp(word, version), Relaxed);
+                }
+            }
+        }
+    }
+}
