@@ -1,0 +1,160 @@
+//! Machines that forbid or lack something give an error with its remedy, and lose nothing.
+
+use std::ffi::c_void;
+use std::num::NonZeroUsize;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, thread};
+
+use nix::errno::Errno;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use uvm_runtime::Location::Host;
+use uvm_runtime::{Advice, Builder, CHUNK_SIZE, DEFAULT_BASE, ErrorKind, GIB, MIB, TIB};
+use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, numbered};
+
+use crate::intercept::Call;
+use crate::support::{amid, assert_error, isolated, send, with_each_mover};
+use crate::usage::{Usage, field, settle};
+
+const PAGE: usize = 4096;
+
+fn assert_works(builder: Builder) {
+    let rt = builder.build().unwrap();
+    let words = numbered(&rt, 1);
+    send(&rt, &words, DEVICE);
+    assert!(is_numbered(&words) && rt.counters().migrations == 2);
+}
+
+fn map(address: usize, bytes: usize, protection: ProtFlags) -> NonNull<c_void> {
+    let (address, bytes) = (NonZeroUsize::new(address), NonZeroUsize::new(bytes).unwrap());
+    let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+    // SAFETY: the address is only a hint, so nothing is replaced.
+    unsafe { mmap_anonymous(address, bytes, protection, flags) }.unwrap()
+}
+
+#[test]
+fn userfaultfd_is_blocked_by_seccomp() {
+    isolated(|| {
+        for errno in [Errno::EPERM, Errno::ENOSYS] {
+            let blocked = thread::spawn(move || {
+                Call::USERFAULTFD.intercept(move |_| Err(errno));
+                exact(1).user_mode_only(true).build().unwrap_err()
+            });
+            assert_error(&blocked.join().unwrap(), ErrorKind::Unavailable, "docs/containers.md");
+        }
+        assert_works(exact(1));
+    });
+}
+
+#[test]
+fn the_address_is_taken() {
+    isolated(|| {
+        let theirs = map(DEFAULT_BASE + TIB, PAGE, ProtFlags::PROT_READ | ProtFlags::PROT_WRITE);
+        assert_eq!(theirs.addr().get(), DEFAULT_BASE + TIB);
+        // SAFETY: the page was just mapped, and is never unmapped.
+        let theirs = unsafe { theirs.cast::<AtomicU64>().as_ref() };
+        theirs.store(7, Relaxed);
+        assert_error(&exact(1).build().unwrap_err(), ErrorKind::Unavailable, "UVM_BASE");
+        assert_works(exact(1).addresses(DEFAULT_BASE + 2 * TIB, TIB));
+        assert_eq!(theirs.load(Relaxed), 7);
+    });
+}
+
+/// Leaves the process `room` more bytes of addresses, as `ulimit -v` would, or else all it can have.
+fn limit_addresses(room: Option<usize>) {
+    let used = field(&fs::read_to_string("/proc/self/status").unwrap(), "VmSize:") << 10;
+    let (_, most) = getrlimit(Resource::RLIMIT_AS).unwrap();
+    setrlimit(Resource::RLIMIT_AS, room.map_or(most, |room| (used + room) as u64), most).unwrap();
+}
+
+#[test]
+fn addresses_are_limited_from_the_start() {
+    isolated(|| {
+        limit_addresses(Some(64 * GIB));
+        let error = exact(1).build().unwrap_err();
+        assert_error(&error, ErrorKind::OutOfResources, "ulimit -v");
+        assert_error(&error, ErrorKind::OutOfResources, "UVM_SPAN");
+        assert_works(exact(1).addresses(DEFAULT_BASE, 16 * GIB));
+    });
+}
+
+#[test]
+fn addresses_run_out_when_a_pool_has_to_grow() {
+    with_each_mover(|mover| {
+        let rt = exact(2).mover(mover).build().unwrap();
+        let (words, stream) = (numbered(&rt, 2), rt.stream(0).unwrap());
+        stream.synchronize().unwrap();
+        limit_addresses(Some(MIB));
+        stream.prefetch(&words, DEVICE).unwrap();
+        assert_error(&stream.synchronize().unwrap_err(), ErrorKind::OutOfResources, "ulimit -v");
+        assert!(is_numbered(&words));
+        limit_addresses(None);
+        send(&rt, &words, DEVICE);
+        assert!(layout(&rt, &words) == "00" && is_numbered(&words));
+    });
+}
+
+/// Calls `body` while the process has as many mappings as it may.
+fn at_the_mapping_limit<R>(body: impl FnOnce() -> R) -> R {
+    let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+    let bytes = 2 * limit.trim().parse::<usize>().unwrap() * PAGE;
+    let filler = map(0, bytes, ProtFlags::PROT_NONE);
+    // SAFETY: the pages are the filler's, which nothing uses.
+    let split = |offset| unsafe { mprotect(filler.byte_add(offset), PAGE, ProtFlags::PROT_READ) };
+    assert_eq!((0..bytes).step_by(2 * PAGE).try_for_each(split), Err(Errno::ENOMEM));
+    let result = body();
+    // SAFETY: as above.
+    unsafe { munmap(filler, bytes) }.unwrap();
+    result
+}
+
+#[test]
+fn the_limit_on_mappings_is_reached() {
+    with_each_mover(|mover| {
+        let rt = exact(4).mover(mover).build().unwrap();
+        let [first, doomed, last] = [2, 1, 1].map(|chunks| numbered(&rt, chunks));
+        let stream = rt.stream(0).unwrap();
+        stream.synchronize().unwrap();
+        settle();
+        let errors = at_the_mapping_limit(|| {
+            let prefetch = stream.prefetch(&first, DEVICE).and_then(|_| stream.synchronize());
+            let allocation = rt.host_buffer::<u8>(1).map(drop);
+            drop(doomed);
+            assert!(is_numbered(&first) && is_numbered(&last));
+            [prefetch, allocation]
+        });
+        for error in errors {
+            assert_error(&error.unwrap_err(), ErrorKind::OutOfResources, "vm.max_map_count");
+        }
+
+        send(&rt, &first, DEVICE);
+        assert!(layout(&rt, &first) == "00" && is_numbered(&first) && is_numbered(&last));
+        assert!(rt.zeroed::<u64>(WORDS).unwrap().iter().all(|&word| word == 0));
+    });
+}
+
+#[test]
+fn without_huge_pages_no_write_is_lost() {
+    with_each_mover(|mover| {
+        nix::sys::prctl::set_thp_disable(true).unwrap();
+        let rt = exact(2).mover(mover).thrash_guard(false).build().unwrap();
+        let (words, added) = (rt.zeroed::<AtomicU64>(3 * WORDS).unwrap(), AtomicU64::new(0));
+        rt.advise(&words[..WORDS], Advice::ReadMostly).unwrap();
+        let add = || {
+            words[fastrand::usize(..3 * CHUNK_SIZE / PAGE) * PAGE / 8].fetch_add(1, Relaxed);
+            added.fetch_add(1, Relaxed);
+        };
+        let stream = rt.stream(0).unwrap();
+        amid(2, add, || {
+            while rt.counters().migrations < 400 {
+                stream.scope(|s| s.launch(64, |_, ()| add())).unwrap();
+                send(&rt, &words, if fastrand::bool() { DEVICE } else { Host });
+            }
+        });
+        assert_eq!(words.iter().map(|word| word.load(Relaxed)).sum::<u64>(), added.into_inner());
+        let usage = Usage::now();
+        assert!(usage.frames > 0 && usage.small_frames == usage.frames, "{usage:?}");
+    });
+}
