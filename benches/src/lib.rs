@@ -10,6 +10,8 @@ use uvm_runtime::{Builder, DeviceKind, Runtime};
 
 /// A runtime with one device of `kind` that holds `capacity` bytes.
 pub fn builder(kind: DeviceKind, capacity: usize) -> Builder {
-    assert_eq!(kind, DeviceKind::Threads);
-    Runtime::builder().thread_device(capacity)
+    match kind {
+        DeviceKind::Cuda => Runtime::builder().cuda_device(capacity),
+        _ => Runtime::builder().thread_device(capacity),
+    }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use uvm::policy::{EvictionPolicy, ReadAheadPolicy};
 use uvm::{Config, Engine};
 
-use crate::{DeviceConfig, Eviction, Mover, Result, Runtime, ThreadDevice};
+use crate::{CudaDevice, DeviceConfig, Eviction, Mover, Result, Runtime, ThreadDevice};
 
 /// Configures a [`Runtime`]. It needs one device at least.
 ///
@@ -27,6 +27,11 @@ impl Builder {
     /// Adds a device of one thread per core, whose pool holds `capacity` bytes.
     pub fn thread_device(self, capacity: usize) -> Self {
         self.device(ThreadDevice::new(capacity))
+    }
+
+    /// Adds the first NVIDIA GPU, with a pool of at most `capacity` bytes.
+    pub fn cuda_device(self, capacity: usize) -> Self {
+        self.device(CudaDevice::new(0).capacity(capacity))
     }
 
     /// Chooses a built-in eviction policy (`UVM_EVICTION`).

@@ -90,10 +90,9 @@ impl Device {
         Ok(match query {
             Self::CACHE_LINE => self.cache_line() as u64,
             Self::HOST_MEMORY_CAPABILITIES => {
-                let atomics = Self::HOST_ATOMIC_ACCESS | Self::HOST_CONCURRENT_ATOMIC_ACCESS;
-                Self::HOST_ACCESS
-                    | Self::HOST_CONCURRENT_ACCESS
-                    | if self.info().host_atomics { atomics } else { 0 }
+                let shared =
+                    if self.info().host_atomics { Self::HOST_CONCURRENT_ATOMIC_ACCESS } else { 0 };
+                Self::HOST_ACCESS | Self::HOST_ATOMIC_ACCESS | Self::HOST_CONCURRENT_ACCESS | shared
             }
             Self::TERMINATION_CAPABILITIES => {
                 Self::TERMINATION_SUCCESS | Self::TERMINATION_FAILURE | Self::TERMINATION_REASON
@@ -127,7 +126,7 @@ impl Device {
         kernel::refuse_inside("lend")?;
         let pieces = self.pieces(ranges).map_err(|error| error.context("lend"))?;
         let lent = self.runtime.shared.engine.lend(self.index, pieces, Borrower::Caller);
-        Ok(Loan { _loan: lent.map_err(|error| error.context("lend"))? })
+        Ok(Loan { loan: lent.map_err(|error| error.context("lend"))?, device: self.clone() })
     }
 
     pub(crate) fn pieces(&self, ranges: &[(Region, Access)]) -> Result<Vec<(Piece, Access)>> {
@@ -138,7 +137,7 @@ impl Device {
         ranges.iter().filter_map(piece).collect()
     }
 
-    fn info(&self) -> &DeviceInfo {
+    pub(crate) fn info(&self) -> &DeviceInfo {
         &self.runtime.shared.engine.devices()[self.index]
     }
 }
@@ -153,5 +152,6 @@ impl From<&Device> for Location {
 #[derive(Debug)]
 #[must_use = "the loan ends when this is dropped"]
 pub struct Loan {
-    _loan: uvm::Loan,
+    pub(crate) loan: uvm::Loan,
+    pub(crate) device: Device,
 }

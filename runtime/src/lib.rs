@@ -38,6 +38,7 @@
 mod batch;
 mod buffer;
 mod builder;
+pub mod cuda;
 mod device;
 mod kernel;
 mod region;
@@ -60,9 +61,9 @@ pub use region::Region;
 pub use runtime::Runtime;
 pub use stream::{Event, Reason, Status, Stream};
 pub use uvm::{
-    Access, Advice, CHUNK_SIZE, Counters, DEFAULT_BASE, DEFAULT_SPAN, DeviceConfig, DeviceKind,
-    Error, ErrorKind, Eviction, GIB, KIB, Location, MIB, Mover, RangeInfo, Residency, Result, TIB,
-    ThreadDevice, parse_size,
+    Access, Advice, CHUNK_SIZE, Counters, CudaDevice, DEFAULT_BASE, DEFAULT_SPAN, DeviceConfig,
+    DeviceKind, Error, ErrorKind, Eviction, GIB, KIB, Location, MIB, Mover, RangeInfo, Residency,
+    Result, TIB, ThreadDevice, parse_size,
 };
 
 /// Custom eviction and read-ahead. See [`Builder::eviction_policy`].

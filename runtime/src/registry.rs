@@ -55,6 +55,13 @@ impl Registry {
         allocation.addresses().contains(&address).then(|| Arc::clone(allocation))
     }
 
+    /// Every allocation, whole.
+    pub(crate) fn all(&self) -> impl Iterator<Item = Piece> + use<> {
+        let pieces: Vec<Piece> =
+            self.0.lock().values().map(|(allocation, _)| allocation.whole()).collect();
+        pieces.into_iter()
+    }
+
     /// `region` as part of one allocation, or none if it is empty.
     pub(crate) fn resolve(&self, region: Region) -> Result<Option<Piece>> {
         Engine::check_process()?;

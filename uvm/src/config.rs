@@ -35,12 +35,57 @@ impl ThreadDevice {
     }
 }
 
+/// An NVIDIA GPU. A runtime can have one.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CudaDevice {
+    pub(crate) ordinal: usize,
+    pub(crate) capacity: Option<usize>,
+    pub(crate) pinned_limit: Option<usize>,
+    pub(crate) check: bool,
+}
+
+impl CudaDevice {
+    /// The GPU that CUDA numbers `ordinal`.
+    pub fn new(ordinal: usize) -> Self {
+        Self { ordinal, capacity: None, pinned_limit: None, check: false }
+    }
+
+    /// Sets the most GPU memory that the pool may take, rounded down to whole chunks. The default
+    /// is what is free, less a tenth or 1 GiB, whichever is more.
+    #[must_use]
+    pub fn capacity(self, bytes: usize) -> Self {
+        Self { capacity: Some(bytes), ..self }
+    }
+
+    /// Sets the most host memory that may be pinned. Past seven eighths of it, copies are slower;
+    /// past all of it, force-host buffers are refused. The default is half the memory available.
+    #[must_use]
+    pub fn pinned_limit(self, bytes: usize) -> Self {
+        Self { pinned_limit: Some(bytes), ..self }
+    }
+
+    /// Makes a GPU access fail unless some launch or loan allows it, at a cost in speed
+    /// (`UVM_CHECK`).
+    #[must_use]
+    pub fn check(self, on: bool) -> Self {
+        Self { check: on, ..self }
+    }
+}
+
 /// A device of any kind, before it is opened.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum DeviceConfig {
     /// CPU threads.
     Threads(ThreadDevice),
+    /// An NVIDIA GPU.
+    Cuda(CudaDevice),
+}
+
+impl From<CudaDevice> for DeviceConfig {
+    fn from(device: CudaDevice) -> Self {
+        Self::Cuda(device)
+    }
 }
 
 impl From<ThreadDevice> for DeviceConfig {
@@ -108,10 +153,16 @@ pub struct Config {
 impl Config {
     /// Lets the `UVM_*` variables override what the program chose.
     pub(crate) fn apply_environment(&mut self) -> Result<()> {
-        if let Some(capacity) = setting("UVM_DEVICE_MEMORY", parse_capacity)? {
-            for device in &mut self.devices {
-                match device {
-                    DeviceConfig::Threads(device) => device.capacity = capacity,
+        let capacity = setting("UVM_DEVICE_MEMORY", parse_capacity)?;
+        let check = setting("UVM_CHECK", parse_switch)?;
+        for device in &mut self.devices {
+            match device {
+                DeviceConfig::Threads(device) => {
+                    device.capacity = capacity.unwrap_or(device.capacity)
+                }
+                DeviceConfig::Cuda(device) => {
+                    device.capacity = capacity.or(device.capacity);
+                    device.check = check.unwrap_or(device.check);
                 }
             }
         }

@@ -108,7 +108,7 @@ impl Gang {
 
         shared.withdraw(&mut shared.queue.lock(), &inside);
         let alone = || inside.load(Ordering::Acquire) == 0;
-        if !spin_until(alone) {
+        if !spin_until(HAND_OFF, alone) {
             shared.left.wait_while(&mut shared.queue.lock(), |_| !alone());
         }
     }
@@ -187,12 +187,14 @@ fn drain(step: &Step<'_>, mut stay: impl FnMut() -> bool) {
     }
 }
 
-/// Polls `done` for about as long as sleeping and being woken would take. Says whether it came true.
-pub fn spin_until(mut done: impl FnMut() -> bool) -> bool {
-    const PATIENCE: Duration = Duration::from_micros(50);
+/// About how long it takes a thread to sleep and be woken.
+pub const HAND_OFF: Duration = Duration::from_micros(50);
+
+/// Polls `done` for as long as `patience`, and says whether it came true.
+pub fn spin_until(patience: Duration, mut done: impl FnMut() -> bool) -> bool {
     let started = Instant::now();
     while !done() {
-        if started.elapsed() > PATIENCE {
+        if started.elapsed() > patience {
             return false;
         }
         std::thread::yield_now();

@@ -60,7 +60,7 @@ pub mod window;
 
 pub use advice::{Advice, RangeInfo, Residency};
 pub use chunk::{Access, CHUNK_SIZE, Chunk, Location, Span};
-pub use config::{Config, DeviceConfig, Eviction, ThreadDevice};
+pub use config::{Config, CudaDevice, DeviceConfig, Eviction, ThreadDevice};
 pub use device::{DeviceInfo, DeviceKind};
 pub use engine::{Allocation, Borrower, Engine, Hold, Loan, Piece, Placement, Prefetch, Run};
 pub use error::{Error, ErrorKind, Result};
@@ -69,3 +69,10 @@ pub use mover::Mover;
 pub use size::{Bytes, GIB, KIB, MIB, TIB, parse_size};
 pub use space::{DEFAULT_BASE, DEFAULT_SPAN};
 pub use sys::thread::{ThreadId, forked, spawn};
+
+/// The CUDA driver, for `uvm-runtime`'s launches.
+pub mod cuda {
+    pub use cudarc::driver::sys;
+
+    pub use crate::device::cuda::driver::{Context, Marker, Stream, check};
+}

@@ -37,6 +37,11 @@ fn serve(space: &Space) -> ! {
         let fault = fault.unwrap_or_else(|e| die(format_args!("cannot read the userfaultfd: {e}")));
         match space.owner(fault.chunk()) {
             Some(engine) => engine.serve(fault),
+            None if fault.protected && !space.span().contains(fault.chunk()) => {
+                // A swapped-out page can carry its write protection home with it.
+                _ = space.uffd().unprotect(fault.chunk().into());
+                space.wake(fault.chunk().into());
+            }
             // The chunk was freed meanwhile. The thread tries again and gets its SIGSEGV.
             None => space.wake(fault.chunk().into()),
         }

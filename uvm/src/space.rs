@@ -16,12 +16,18 @@ use rangemap::RangeSet;
 use crate::sys::thread::{die, watch_for_forks};
 use crate::sys::uffd::Userfault;
 use crate::sys::{self, Errno, memory};
-use crate::{Bytes, CHUNK_SIZE, Chunk, Engine, Error, ErrorKind, Result, Span, TIB, fail, service};
+use crate::{
+    Bytes, CHUNK_SIZE, Chunk, Engine, Error, ErrorKind, GIB, Result, Span, TIB, fail, service,
+};
 
 /// Where managed memory begins, unless a setting moves it.
 pub const DEFAULT_BASE: usize = 0x900_0000_0000;
 /// How many bytes of addresses are reserved, unless a setting changes it.
 pub const DEFAULT_SPAN: usize = 3 * TIB;
+
+/// The driver honours a requested address only for large reservations. These are in chunks.
+const SLICE_GRAIN: usize = 4 * GIB / CHUNK_SIZE;
+const USUAL_SLICE: usize = 16 * SLICE_GRAIN;
 
 /// The settings that belong to the process. The first runtime fixes them.
 #[derive(Clone, Copy, Debug, Default)]
@@ -45,6 +51,19 @@ struct Table {
     owners: BTreeMap<Chunk, (Span, Weak<Engine>)>,
     /// Freed spans that could not be made inaccessible yet, for want of a mapping.
     stranded: Vec<Span>,
+    /// Their addresses are never in `free` again.
+    slices: Vec<Slice>,
+}
+
+/// A device's own reservation of a slice, which lasts as long as this does.
+pub(crate) type Claim = Box<dyn std::fmt::Debug + Send>;
+
+/// Addresses that GPUs have reserved too, for the allocations of runtimes that have one.
+#[derive(Debug)]
+struct Slice {
+    span: Span,
+    free: RangeSet<Chunk>,
+    _claim: Claim,
 }
 
 impl Space {
@@ -118,6 +137,25 @@ impl Space {
         let mut table = self.table.lock();
         let gap = table.gaps().find(|gap| gap.len() >= count);
         let span = Span::new(gap.ok_or_else(|| table.exhausted(count))?.start(), count);
+        self.open_managed(&mut table, span, owner)
+    }
+
+    /// The same, within a slice. A new one is cut if need be, which `claim` reserves on the GPU.
+    pub(crate) fn take_sliced(
+        &self,
+        count: usize,
+        owner: Weak<Engine>,
+        claim: impl FnOnce(Span) -> Result<Claim>,
+    ) -> Result<Span> {
+        let mut table = self.table.lock();
+        let mut gaps =
+            table.slices.iter().flat_map(|slice| slice.free.iter().cloned().map(Span::from));
+        let gap = gaps.find(|gap| gap.len() >= count);
+        let start = gap.map_or_else(|| table.cut_slice(count, claim), Ok)?.start();
+        self.open_managed(&mut table, Span::new(start, count), owner)
+    }
+
+    fn open_managed(&self, table: &mut Table, span: Span, owner: Weak<Engine>) -> Result<Span> {
         // Watched before it is opened, so that the kernel never fills a page by itself.
         table.claim(span, || self.uffd.watch(span).and_then(|()| memory::open(span)))?;
         table.owners.insert(span.start(), (span, owner));
@@ -157,6 +195,7 @@ impl Space {
         let below = table.owners.range(..span.end()).next_back();
         below.is_some_and(|(_, (managed, _))| managed.overlaps(span))
             || table.free.overlaps(&span.range())
+            || table.slices.iter().any(|slice| slice.span.overlaps(span))
     }
 
     /// The engine that serves faults on `chunk`.
@@ -190,9 +229,52 @@ impl Table {
         ))
     }
 
+    /// Where `span` is listed while it is free.
+    fn free_set(&mut self, span: Span) -> &mut RangeSet<Chunk> {
+        let slice = self.slices.iter_mut().find(|slice| slice.span.overlaps(span));
+        slice.map_or(&mut self.free, |slice| &mut slice.free)
+    }
+
+    /// Sets aside a slice of at least `count` chunks.
+    fn cut_slice(
+        &mut self,
+        count: usize,
+        claim: impl FnOnce(Span) -> Result<Claim>,
+    ) -> Result<Span> {
+        let least = count.next_multiple_of(SLICE_GRAIN);
+        let aligned = |gap: Span| {
+            let start = gap.start().address().next_multiple_of(SLICE_GRAIN * CHUNK_SIZE);
+            Span::from(Chunk::containing(start)..gap.end())
+        };
+        let gap = self
+            .gaps()
+            .map(aligned)
+            .find(|gap| gap.len() >= least)
+            .ok_or_else(|| self.exhausted(least))?;
+        let span = Span::new(
+            gap.start(),
+            if gap.len() >= 2 * USUAL_SLICE { least.max(USUAL_SLICE) } else { least },
+        );
+
+        // The driver takes only addresses that the CPU has not mapped. It leaves a placeholder
+        // there, which our own reservation then replaces.
+        // SAFETY: the span is free.
+        unsafe { memory::unmap(span) }
+            .map_err(|errno| sys::explain("cutting a slice for the GPU", errno))?;
+        self.free.remove(span.range());
+        let claimed = claim(span)
+            .map(|_claim| self.slices.push(Slice { span, free: RangeSet::new(), _claim }));
+        // SAFETY: the span has not been handed out, and the placeholder has no contents.
+        unsafe { self.recycle(span) };
+        match self.stranded.contains(&span) {
+            true => Err(sys::explain("cutting a slice for the GPU", Errno::ENOMEM)),
+            false => claimed.map(|()| span),
+        }
+    }
+
     /// Takes the free `span` out of the table, provided that `open` succeeds.
     fn claim(&mut self, span: Span, open: impl FnOnce() -> Result<(), Errno>) -> Result<()> {
-        self.free.remove(span.range());
+        self.free_set(span).remove(span.range());
         open().map_err(|errno| {
             let error = sys::explain("mapping its addresses", errno);
             // SAFETY: the span was free, and has not been handed out.
@@ -214,7 +296,7 @@ impl Table {
                 break;
             }
             self.stranded.pop();
-            self.free.insert(span.range());
+            self.free_set(span).insert(span.range());
         }
     }
 }

@@ -24,11 +24,13 @@ pub(super) type Brand<'scope> = PhantomData<fn(&'scope ()) -> &'scope ()>;
 pub struct Lent<'scope, T> {
     slice: NonNull<[T]>,
     _scope: Brand<'scope>,
+    /// Makes `T` invariant, as it is in the `&mut [T]` that this stands for.
+    _elements: PhantomData<*mut T>,
 }
 
 impl<'scope, T: Element> Lent<'scope, T> {
     pub(super) fn new(slice: &'scope mut [T]) -> Self {
-        Self { slice: slice.into(), _scope: PhantomData }
+        Self { slice: slice.into(), _scope: PhantomData, _elements: PhantomData }
     }
 
     /// The number of elements.

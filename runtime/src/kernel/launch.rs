@@ -104,6 +104,12 @@ impl Launch {
         Self { narrow: true, ..self }
     }
 
+    /// Gives it `name` unless it has one.
+    pub(crate) fn or_named(mut self, name: &str) -> Self {
+        self.name.get_or_insert_with(|| name.to_owned().into());
+        self
+    }
+
     pub(crate) fn named_uses(&self) -> Uses {
         Uses::Only(self.ranges.iter().map(|&(region, _)| region).collect())
     }

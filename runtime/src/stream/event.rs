@@ -1,14 +1,19 @@
 //! Events: how far a command has got, and how it ended.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use uvm::fail;
-use uvm::gang::spin_until;
+use uvm::gang::{HAND_OFF, spin_until};
 
 use crate::kernel::{self, Control};
 use crate::{Error, ErrorKind, Result};
+
+/// How long to poll for a GPU's work before sleeping. It leaves the cores free, and a wake-up would
+/// be a large part of a short kernel's time.
+pub(crate) const GPU_PATIENCE: Duration = Duration::from_millis(2);
 
 /// How far a command has got.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -64,6 +69,8 @@ struct Inner {
     finished: Condvar,
     end: OnceLock<End>,
     control: Option<Control>,
+    /// It is, or is queued behind, a GPU kernel.
+    eager: AtomicBool,
 }
 
 #[derive(Debug)]
@@ -89,7 +96,13 @@ impl Event {
 
     fn with(control: Option<Control>) -> Self {
         let stage = Mutex::new((Status::Queued, Instant::now()));
-        Self(Arc::new(Inner { stage, finished: Condvar::new(), end: OnceLock::new(), control }))
+        Self(Arc::new(Inner {
+            stage,
+            finished: Condvar::new(),
+            end: OnceLock::new(),
+            control,
+            eager: AtomicBool::new(false),
+        }))
     }
 
     /// How far the command has got.
@@ -210,11 +223,20 @@ impl Event {
 
     /// Waits even on a stream's thread, which is safe for an event that was queued earlier.
     pub(crate) fn wait_anywhere(&self) -> Result<()> {
-        if !spin_until(|| self.is_finished()) {
+        if !spin_until(if self.is_eager() { GPU_PATIENCE } else { HAND_OFF }, || self.is_finished())
+        {
             uvm::Engine::check_process()?;
             self.0.finished.wait_while(&mut self.0.stage.lock(), |_| !self.is_finished());
         }
         self.end()?.outcome.clone()
+    }
+
+    pub(crate) fn make_eager(&self) {
+        self.0.eager.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_eager(&self) -> bool {
+        self.0.eager.load(Ordering::Relaxed) && !self.is_finished()
     }
 
     pub(crate) fn advance(&self, status: Status) {

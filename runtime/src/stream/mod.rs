@@ -8,6 +8,7 @@ mod queue;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
+pub(crate) use event::GPU_PATIENCE;
 pub use event::{Event, Reason, Status};
 pub(crate) use queue::{Queue, Uses, Work};
 
@@ -152,6 +153,10 @@ impl Drop for Stream {
         if let Some(thread) = self.thread.take().filter(|_| !kernel::is_running_here()) {
             // The thread catches the panics of whatever it runs.
             _ = thread.join();
+        }
+        // Logged here: a subscriber may need a lock that this thread holds.
+        if let Some(error) = self.queue.take_unreported() {
+            tracing::warn!(target: "uvm", %error, "a stream was dropped without being synchronised");
         }
     }
 }

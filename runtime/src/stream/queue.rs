@@ -11,16 +11,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Condvar, Mutex};
-use uvm::gang::spin_until;
+use uvm::gang::{HAND_OFF, spin_until};
 use uvm::{Allocation, Engine, Run};
 
 use super::{Event, Status};
+use crate::cuda::{GpuKernel, Lane};
 use crate::kernel::{self, ThreadKernel};
 use crate::{Device, Error, ErrorKind, Region, Result};
 
 pub(crate) enum Work {
     /// Skipped after a failure.
     Kernel(ThreadKernel),
+    /// Skipped after a failure.
+    Gpu(Box<GpuKernel>),
     /// Skipped after a failure.
     Task(Box<dyn FnOnce() -> Result<()> + Send>),
     Wait(Event),
@@ -56,6 +59,8 @@ struct State {
     closed: bool,
     /// The thread has ended, after the last command.
     drained: bool,
+    unreported: Option<Error>,
+    latest: Option<Event>,
 }
 
 #[derive(Default)]
@@ -78,6 +83,10 @@ impl Queue {
             event.finish(Ok(()));
             return event;
         }
+        if matches!(work, Work::Gpu(_)) || state.latest.as_ref().is_some_and(Event::is_eager) {
+            event.make_eager();
+        }
+        state.latest = Some(event.clone());
         state.commands.push_back(Command {
             event: event.clone(),
             uses,
@@ -95,7 +104,7 @@ impl Queue {
     }
 
     pub(crate) fn is_idle(&self) -> bool {
-        self.length.load(Ordering::Acquire) == 0
+        self.state.lock().latest.as_ref().is_none_or(Event::is_finished)
     }
 
     pub(crate) fn close(&self) {
@@ -118,7 +127,7 @@ impl Queue {
     /// Runs commands until the queue is closed and empty.
     pub(crate) fn serve(&self, device: &Device) {
         let _worker = kernel::become_worker(&device.runtime().shared.engine, device.index());
-        let mut server = Server { device, failure: None, run: None };
+        let mut server = Server { device, failure: None, run: None, lane: None };
         while let Some((event, work)) = self.next() {
             event.advance(Status::Submitted);
             let outcome = server.perform(&event, work);
@@ -137,13 +146,16 @@ impl Queue {
             drop(finished);
             event.finish(outcome);
         }
-        if let Some(error) = server.failure {
-            tracing::warn!(target: "uvm", %error, "a stream was dropped without being synchronised");
-        }
+        self.state.lock().unreported = server.failure;
+    }
+
+    /// The failure that the stream ended with.
+    pub(crate) fn take_unreported(&self) -> Option<Error> {
+        self.state.lock().unreported.take()
     }
 
     fn next(&self) -> Option<(Event, Work)> {
-        spin_until(|| !self.is_idle());
+        spin_until(HAND_OFF, || self.length.load(Ordering::Acquire) > 0);
         let mut state = self.state.lock();
         self.pushed.wait_while(&mut state, |state| state.commands.is_empty() && !state.closed);
         state.drained = state.commands.is_empty();
@@ -157,6 +169,7 @@ struct Server<'a> {
     device: &'a Device,
     failure: Option<Error>,
     run: Option<Run>,
+    lane: Option<Lane>,
 }
 
 impl Server<'_> {
@@ -169,7 +182,7 @@ impl Server<'_> {
         };
         // Dropping a closure runs the program's code too.
         let performed = panic::catch_unwind(AssertUnwindSafe(|| match (work, &self.failure) {
-            (Work::Kernel(_) | Work::Task(_), Some(cause)) => Err(skipped(cause)),
+            (Work::Kernel(_) | Work::Gpu(_) | Work::Task(_), Some(cause)) => Err(skipped(cause)),
             (Work::Kernel(mut kernel), None) => {
                 let traced = kernel.launch.begin(self.device);
                 let engine = &self.device.runtime().shared.engine;
@@ -178,6 +191,7 @@ impl Server<'_> {
                 crate::trace::end_kernel(traced, event, &outcome);
                 outcome
             }
+            (Work::Gpu(kernel), None) => kernel.execute(self.device, &mut self.lane, event),
             (Work::Task(task), None) => {
                 event.advance(Status::Running);
                 task()

@@ -7,20 +7,33 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeSet;
+use std::fmt::Debug;
 use std::sync::{Arc, OnceLock};
 
+use crossbeam::channel::{self, Sender};
 use parking_lot::Mutex;
 
 use super::{Completion, Frame, Memory, Shape, Transfer, Vacant};
 use crate::gang::{Gang, Priority};
 use crate::space::Space;
 use crate::sys::memory::{self, Segment};
+use crate::sys::thread::spawn;
 use crate::{CHUNK_SIZE, Chunk, Mover, Result, copy, sys};
 
 /// Frames in a segment. Runs break at its ends.
 const SEGMENT: usize = 1024;
 /// A copy is shared out in pieces of this size, so that the lanes finish together.
 const PIECE: usize = CHUNK_SIZE / 4;
+
+/// Pins frames, so that a device can copy them by itself.
+pub(crate) trait Pinner: Debug + Send + Sync {
+    fn pin(&self, frame: Frame);
+
+    fn is_pinned(&self, frame: Frame) -> bool;
+
+    /// This may wait for the device's running work.
+    fn unpin(&self, frame: Frame);
+}
 
 #[derive(Debug)]
 pub(crate) struct Frames {
@@ -29,7 +42,9 @@ pub(crate) struct Frames {
     lanes: Arc<Gang>,
     /// The most free frames that keep their pages.
     reserve: usize,
-    free: Mutex<Free>,
+    free: Arc<Mutex<Free>>,
+    /// With the queue of a thread that unpins frames, which nothing else may wait for.
+    pinner: Option<(Arc<dyn Pinner>, Sender<Frame>)>,
 }
 
 #[derive(Debug, Default)]
@@ -39,6 +54,16 @@ struct Free {
     segments: Vec<Segment>,
 }
 
+impl Free {
+    /// Takes back a frame that is not pinned, without its pages.
+    fn cool(&mut self, frame: Frame) {
+        // SAFETY: the frame is free, so its home is ours and its contents are dead.
+        let dropped = unsafe { memory::drop_pages(frame.home().into()) };
+        // If its pages are locked in, the frame is forgotten: a cold one must read as zero.
+        self.cold.extend(dropped.ok().map(|()| frame));
+    }
+}
+
 impl Frames {
     pub(crate) fn new(
         space: &'static Space,
@@ -46,7 +71,25 @@ impl Frames {
         lanes: Arc<Gang>,
         reserve: usize,
     ) -> Self {
-        Self { space, mover, lanes, reserve, free: Mutex::default() }
+        Self { space, mover, lanes, reserve, free: Arc::default(), pinner: None }
+    }
+
+    /// Has `pinner` pin each frame for as long as it has pages.
+    pub(crate) fn pinned_by(mut self, pinner: Arc<dyn Pinner>) -> Result<Self> {
+        let (spares, queue) = channel::unbounded();
+        let (free, unpinner) = (Arc::clone(&self.free), Arc::clone(&pinner));
+        // It ends after the pool is dropped, and keeps the segments until they are all unpinned.
+        spawn("uvm-unpin", move || {
+            for frame in queue {
+                unpinner.unpin(frame);
+                free.lock().cool(frame);
+            }
+            std::mem::take(&mut free.lock().warm)
+                .into_iter()
+                .for_each(|frame| unpinner.unpin(frame));
+        })?;
+        self.pinner = Some((pinner, spares));
+        Ok(self)
     }
 
     fn grow(&self, free: &mut Free) -> Result<()> {
@@ -59,10 +102,10 @@ impl Frames {
     }
 
     fn cool(&self, free: &mut Free, frame: Frame) {
-        // SAFETY: the frame is free, so its home is ours and its contents are dead.
-        let dropped = unsafe { memory::drop_pages(frame.home().into()) };
-        // If its pages are locked in, the frame is forgotten: a cold one must read as zero.
-        free.cold.extend(dropped.ok().map(|()| frame));
+        match &self.pinner {
+            Some((pinner, spares)) if pinner.is_pinned(frame) => _ = spares.send(frame),
+            _ => free.cool(frame),
+        }
     }
 }
 
@@ -95,8 +138,10 @@ impl Memory for Frames {
     fn warm(&self, frames: &[Frame], priority: Priority) -> Result<()> {
         let failure = OnceLock::new();
         self.lanes.for_each(frames.len(), frames.len(), priority, |index| {
-            if let Err(errno) = memory::populate(frames[index].home().into()) {
-                _ = failure.set(errno);
+            match (memory::populate(frames[index].home().into()), &self.pinner) {
+                (Err(errno), _) => _ = failure.set(errno),
+                (Ok(()), Some((pinner, _))) => pinner.pin(frames[index]),
+                (Ok(()), None) => {}
             }
         });
         failure.into_inner().map_or(Ok(()), |errno| Err(sys::explain("filling a frame", errno)))

@@ -3,6 +3,7 @@
 //! The engine decides what moves and keeps the accounts. A [`Memory`] hands out frames and copies
 //! between them.
 
+pub(crate) mod cuda;
 pub(crate) mod frames;
 
 use std::fmt::{self, Debug};
@@ -10,6 +11,7 @@ use std::num::NonZeroU32;
 use std::ops::Range;
 
 use crate::gang::Priority;
+use crate::space::Claim;
 use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Result, Span, fail};
 
 /// What a device is made of.
@@ -47,6 +49,8 @@ pub struct DeviceInfo {
     pub cache_line: usize,
     /// Whether its atomics on host memory are atomic against the host's too.
     pub host_atomics: bool,
+    /// Its CUDA context, if it is a GPU.
+    pub context: Option<&'static cuda::driver::Context>,
 }
 
 /// A pool's capacity in whole chunks, of which it needs one at least.
@@ -115,6 +119,12 @@ pub(crate) struct Shape {
 /// The frames of one location.
 pub(crate) trait Memory: Debug + Send + Sync {
     fn shape(&self) -> Shape;
+
+    /// Reserves `slice`, where the CPU has nothing mapped, in the device's own page table. Only a
+    /// device that is not mappable has one.
+    fn claim(&self, _slice: Span) -> Result<Claim> {
+        Ok(Box::new(()))
+    }
 
     /// Sets memory aside for `extent`, before any of its chunks takes a frame.
     fn back(&self, _extent: Span) -> Result<()> {

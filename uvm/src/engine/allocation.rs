@@ -42,7 +42,13 @@ impl Engine {
     #[track_caller]
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         self.check_size(bytes)?;
-        let span = self.space.take_managed(bytes.div_ceil(CHUNK_SIZE), Arc::downgrade(self))?;
+        let count = bytes.div_ceil(CHUNK_SIZE);
+        let span = match self.memories.iter().find(|memory| !memory.shape().mappable) {
+            Some(device) => {
+                self.space.take_sliced(count, Arc::downgrade(self), |slice| device.claim(slice))
+            }
+            None => self.space.take_managed(count, Arc::downgrade(self)),
+        }?;
         self.lock()?.allocations.insert(span.start(), span);
         let (engine, addresses) = (Arc::clone(self), span.addresses());
         Ok(Allocation { engine, addresses, placement: Placement::Managed, attached: 0 }.traced())

@@ -6,6 +6,7 @@ use super::job::Leg;
 use super::state::{Cause, Touch};
 use super::{Engine, Locked};
 use crate::policy::Miss;
+use crate::sys::memory;
 use crate::sys::thread::die;
 use crate::sys::uffd::Fault;
 use crate::trace::Faulting;
@@ -43,19 +44,31 @@ impl Locked<'_> {
         let (mut answer, mut woken) = (Answer::Joined, Span::from(chunk));
         let mut attempts = 0;
         while let Some(allocation) = self.live_allocation_of(chunk) {
-            match self.chunk(chunk).touch(fault.access) {
+            match self.touch(&fault) {
                 Touch::Proceed => {
                     // Before Linux 6.13 a frame could carry stale protection through `mremap`.
                     if fault.protected && answer == Answer::Joined {
                         self.allow_writes(chunk);
+                    } else if self.progress.is_stuck(fault.thread)
+                        && memory::is_absent(fault.address)
+                    {
+                        die(format_args!(
+                            "the page at {:#x} was dropped behind uvm's back, as by madvise: use discard",
+                            fault.address
+                        ));
                     }
                     break;
                 }
                 _ if self.progress.was_woken(&fault) || !self.is_active(side) => break,
                 Touch::Wait => self.wait_for_chunk(chunk),
-                Touch::Defer => {
-                    self.defer(fault);
-                    return None;
+                Touch::Defer => return self.defer(fault),
+                Touch::Collapse => {
+                    self.chunk(chunk)
+                        .mapped_at()
+                        .into_iter()
+                        .for_each(|kept| self.drop_other_copies(chunk, kept));
+                    self.allow_writes(chunk);
+                    answer = Answer::Remapped;
                 }
                 Touch::Miss => {
                     let miss = Miss {
@@ -70,7 +83,7 @@ impl Locked<'_> {
                     (answer, woken, attempts) = (verdict, window, attempts + 1);
                     if let Err(error) = outcome
                         && attempts > 1
-                        && self.chunk(chunk).touch(fault.access) == Touch::Miss
+                        && self.touch(&fault) == Touch::Miss
                     {
                         die(format_args!(
                             "cannot serve the touch of {:#x}: {error}",
@@ -88,6 +101,10 @@ impl Locked<'_> {
         Some(woken)
     }
 
+    pub(super) fn touch(&self, fault: &Fault) -> Touch {
+        self.chunk(fault.chunk()).touch(fault.access, self.loans.borrower(fault.chunk()))
+    }
+
     /// Whether threads may be running on `side`.
     pub(super) fn is_active(&self, side: Location) -> bool {
         self.pool(side).is_none_or(|pool| pool.runs > 0)
@@ -101,7 +118,7 @@ impl Locked<'_> {
             self.wanted.swap_remove(index);
         }
         // Other faults wake on this too, and would pass it back and forth while the chunk is busy.
-        if self.chunk(chunk).touch(crate::Access::Write) != Touch::Wait {
+        if !self.chunk(chunk).busy && self.chunk(chunk).holds == 0 {
             self.announce();
         }
     }

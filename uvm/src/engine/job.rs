@@ -196,6 +196,14 @@ impl Locked<'_> {
             match self.chunk(chunk).step(job.cause, to, self.wanted.contains(&chunk)) {
                 Step::Skip => {}
                 Step::Wait => busy.push(chunk),
+                // A loan must not depend on a mapping of another pool's frame.
+                Step::Stay if shared && job.cause == Cause::Loan && self.engine.is_mappable(to) => {
+                    let foreign = self.chunk(chunk).mapped_at().is_some_and(|mapped| mapped != to);
+                    match self.park(foreign.then_some(chunk)).first() {
+                        Some(&refusal) => job.refused(refusal, true),
+                        None => present.push(chunk),
+                    }
+                }
                 Step::Stay if shared => present.push(chunk),
                 Step::Stay => match self.collapse(chunk, to) {
                     Ok(()) => present.push(chunk),

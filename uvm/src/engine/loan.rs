@@ -59,11 +59,29 @@ impl Record {
 pub(super) struct Loans {
     records: BTreeMap<u64, Record>,
     issued: u64,
+    /// Threads that wait for a loan to end.
+    waiting: Vec<ThreadId>,
 }
 
 impl Loans {
+    /// The device that `chunk` is lent to.
+    pub(super) fn borrower(&self, chunk: Chunk) -> Option<Location> {
+        self.records
+            .values()
+            .find(|record| record.chunks.contains(&chunk))
+            .map(|record| record.device)
+    }
+
     fn owned_by(&self, thread: ThreadId) -> impl Iterator<Item = &Record> + Clone {
         self.records.values().filter(move |record| record.owner == Some(thread))
+    }
+
+    /// The loans that might never end if `thread` waited for them: its own and, if it has any, those
+    /// of threads that could in turn be waiting for it.
+    fn stalled_by(&self, thread: ThreadId) -> impl Iterator<Item = &Record> + Clone {
+        let lends = self.owned_by(thread).next().is_some();
+        let stalled = move |owner| owner == thread || (lends && self.waiting.contains(&owner));
+        self.records.values().filter(move |record| record.owner.is_some_and(stalled))
     }
 }
 
@@ -109,17 +127,10 @@ impl Engine {
         let record = engine.draft(device, &pieces, owner);
         engine.observe_pause();
         while !engine.can_claim(&record, thread)? {
-            engine.wait();
+            engine.wait_for_a_loan(thread);
         }
-        let read = spans(&record.chunks).flat_map(|span| {
-            record.written.gaps(&span.range()).map(Span::from).collect::<Vec<_>>()
-        });
-        let legs = vec![
-            Leg::new(device, Access::Write, spans(&record.written)),
-            Leg::new(device, Access::Read, read),
-        ];
         let chunks = record.chunks.clone();
-        let id = engine.claim(record);
+        let (id, legs) = engine.claim(record);
         let brought =
             engine.bring(Cause::Loan, legs).and_then(|()| engine.update_permits(device, &chunks));
         if let Some(pool) = engine.pool_mut(device) {
@@ -147,9 +158,7 @@ impl Drop for Loan {
     fn drop(&mut self) {
         let Ok(mut engine) = self.engine.lock() else { return };
         let record = engine.loans.records.remove(&self.id).expect("a loan ends once");
-        for chunk in spans(&record.chunks).flat_map(Span::iter) {
-            engine.update(chunk, |state| state.loans -= 1);
-        }
+        spans(&record.chunks).for_each(|span| engine.update_all(span, |_, state| state.loans -= 1));
         // If the device has failed, its next use reports it.
         _ = engine.update_permits(record.device, &record.chunks);
         engine.park_idle_devices();
@@ -188,12 +197,12 @@ impl Locked<'_> {
         let device = new.device;
         let capacity = self.pool(device).map_or(0, |pool| pool.budget.capacity());
         let size = |chunks| Bytes(chunks * CHUNK_SIZE);
-        let mut own = self.loans.owned_by(thread);
+        let mut own = self.loans.stalled_by(thread);
         let (alone, with_own) = (footprint(new, std::iter::empty()), footprint(new, own.clone()));
         if with_own > capacity {
             let beside = match with_own - alone {
                 0 => String::new(),
-                more => format!(" beside the {} that this thread has lent", size(more)),
+                more => format!(" beside the {} that must be returned first", size(more)),
             };
             fail!(
                 OutOfDeviceMemory,
@@ -203,7 +212,10 @@ impl Locked<'_> {
             );
         }
         if own.any(|other| conflicts(new, other)) {
-            fail!(InvalidOperation, "this thread has lent one of the ranges to another device");
+            fail!(
+                InvalidOperation,
+                "one of the ranges is lent to another device: end that loan first"
+            );
         }
         spans(&new.chunks).try_for_each(|span| self.check_unheld(span))?;
 
@@ -218,14 +230,33 @@ impl Locked<'_> {
             && !touched.any(|chunk| new.chunks.contains(&chunk) && !kept(chunk)))
     }
 
-    fn claim(&mut self, record: Record) -> u64 {
-        for chunk in spans(&record.chunks).flat_map(Span::iter) {
-            self.update(chunk, |state| (state.loans, state.unused) = (state.loans + 1, false));
-        }
+    /// Returns the loan's id, and the legs that bring those of its chunks that are not ready.
+    fn claim(&mut self, record: Record) -> (u64, Vec<Leg>) {
+        let (device, mappable) = (record.device, self.engine.is_mappable(record.device));
+        let read = record
+            .chunks
+            .iter()
+            .flat_map(|range| record.written.gaps(range))
+            .map(Span::from)
+            .collect();
+        let parts: [(_, Vec<Span>); 2] =
+            [(Access::Write, spans(&record.written).collect()), (Access::Read, read)];
+        let legs = parts.map(|(access, spans)| {
+            let mut absent = RangeSet::new();
+            for span in spans {
+                self.update_all(span, |chunk, state| {
+                    (state.loans, state.unused) = (state.loans + 1, false);
+                    if mappable || !state.is_ready(device, access) {
+                        absent.insert(Span::from(chunk).range());
+                    }
+                });
+            }
+            Leg::new(device, access, absent.into_iter().map(Span::from))
+        });
         let loans = &mut self.loans;
         loans.issued += 1;
         loans.records.insert(loans.issued, record);
-        loans.issued
+        (loans.issued, legs.into())
     }
 
     fn update_permits(&self, device: Location, chunks: &RangeSet<Chunk>) -> Result<()> {
@@ -242,20 +273,29 @@ impl Locked<'_> {
     /// Waits, unlocked, until no chunk of `span` is lent.
     pub(super) fn wait_for_loans(&mut self, span: Span) -> Result<()> {
         while self.loans.records.values().any(|record| record.overlaps(span)) {
-            if self.loans.owned_by(ThreadId::current()).any(|record| record.overlaps(span)) {
-                fail!(
-                    InvalidOperation,
-                    "this thread has lent the range to a device: end the loan first"
-                );
+            if self.loans.stalled_by(ThreadId::current()).any(|record| record.overlaps(span)) {
+                fail!(InvalidOperation, "the range is lent to a device: end the loan first");
             }
-            self.wait();
+            self.wait_for_a_loan(ThreadId::current());
         }
         Ok(())
     }
 
-    /// Sets `fault` aside until its chunk's loans have ended.
-    pub(super) fn defer(&mut self, fault: Fault) {
+    fn wait_for_a_loan(&mut self, thread: ThreadId) {
+        self.loans.waiting.push(thread);
+        self.wait();
+        if let Some(index) = self.loans.waiting.iter().position(|&waiting| waiting == thread) {
+            self.loans.waiting.swap_remove(index);
+        }
+    }
+
+    /// Sets `fault` aside until its chunk's loans have ended, or says that it should be retried.
+    pub(super) fn defer(&mut self, fault: Fault) -> Option<Span> {
         if self.loans.owned_by(fault.thread).any(|record| record.overlaps(fault.chunk().into())) {
+            // The message may be from before the loan. A real touch keeps coming back.
+            if !self.progress.is_stuck(fault.thread) {
+                return Some(fault.chunk().into());
+            }
             die(format_args!(
                 "thread {} touched {:#x}, which it has lent to a device, and would wait for ever: end the loan first",
                 fault.thread, fault.address
@@ -265,13 +305,12 @@ impl Locked<'_> {
         self.deferred
             .retain(|earlier| earlier.thread != fault.thread || earlier.chunk() != fault.chunk());
         self.deferred.push(fault);
+        None
     }
 
     /// Serves the faults that no longer have to wait. Unlocks meanwhile.
     fn serve_deferred(&mut self) {
-        let ready = |engine: &Self, fault: &Fault| {
-            engine.chunk(fault.chunk()).touch(fault.access) != Touch::Defer
-        };
+        let ready = |engine: &Self, fault: &Fault| engine.touch(fault) != Touch::Defer;
         while let Some(index) = self.deferred.iter().position(|fault| ready(self, fault)) {
             let fault = self.deferred.remove(index);
             if let Some(span) = self.serve(fault, self.engine.tracer.begin_fault(&fault)) {

@@ -34,6 +34,7 @@ pub use loan::{Borrower, Loan};
 pub use requests::{Hold, Prefetch};
 pub use run::Run;
 
+use self::state::ChunkState;
 use crate::advice::HintMap;
 use crate::device::Memory;
 use crate::gang::Gang;
@@ -68,8 +69,8 @@ struct State {
     /// Allocations that are being freed, once the copies in flight have landed.
     dying: Vec<Span>,
     /// Only the chunks that differ from an untouched one.
-    chunks: BTreeMap<Chunk, state::ChunkState>,
-    /// By [`Location::slot`], the chunks that are [exposed](state::ChunkState::exposed) there.
+    chunks: BTreeMap<Chunk, ChunkState>,
+    /// By [`Location::slot`], the chunks that are [exposed](ChunkState::exposed) there.
     exposed: Vec<BTreeSet<Chunk>>,
     hints: HintMap,
     pools: Vec<pools::DevicePool>,
@@ -219,28 +220,53 @@ impl State {
         self.allocation_of(chunk).filter(|span| !self.dying.contains(span))
     }
 
-    fn chunk(&self, chunk: Chunk) -> &state::ChunkState {
-        self.chunks.get(&chunk).unwrap_or(&state::ChunkState::UNTOUCHED)
+    fn chunk(&self, chunk: Chunk) -> &ChunkState {
+        self.chunks.get(&chunk).unwrap_or(&ChunkState::UNTOUCHED)
     }
 
     /// The chunks of `span` that are not simply untouched.
-    fn chunks_in(&self, span: Span) -> impl Iterator<Item = (Chunk, &state::ChunkState)> {
+    fn chunks_in(&self, span: Span) -> impl Iterator<Item = (Chunk, &ChunkState)> {
         self.chunks.range(span.range()).map(|(&chunk, state)| (chunk, state))
     }
 
-    /// The only way to change a chunk's state, because it keeps the indexes true.
-    fn update<R>(&mut self, chunk: Chunk, change: impl FnOnce(&mut state::ChunkState) -> R) -> R {
-        let state = self.chunks.entry(chunk).or_insert(state::ChunkState::UNTOUCHED);
-        let before = state.exposed();
-        let result = change(state);
-        let after = state.exposed();
+    /// Changes a chunk's state, and keeps the indexes true.
+    fn update<R>(&mut self, chunk: Chunk, change: impl FnOnce(&mut ChunkState) -> R) -> R {
+        let state = self.chunks.entry(chunk).or_insert(ChunkState::UNTOUCHED);
+        let result = reindexing(&mut self.exposed, chunk, state, change);
         if state.is_untouched() {
             self.chunks.remove(&chunk);
         }
-        if before != after {
-            before.map(|place| self.exposed[place.slot()].remove(&chunk));
-            after.map(|place| self.exposed[place.slot()].insert(chunk));
-        }
         result
     }
+
+    /// The same for every chunk of `span`, in no particular order, without looking each one up.
+    fn update_all(&mut self, span: Span, mut change: impl FnMut(Chunk, &mut ChunkState)) {
+        let (mut next, mut gaps, mut emptied) = (span.start(), Vec::new(), Vec::new());
+        for (&chunk, state) in self.chunks.range_mut(span.range()) {
+            gaps.extend((next < chunk).then(|| Span::from(next..chunk)));
+            next = chunk.after(1);
+            reindexing(&mut self.exposed, chunk, state, |state| change(chunk, state));
+            emptied.extend(state.is_untouched().then_some(chunk));
+        }
+        emptied.iter().for_each(|chunk| _ = self.chunks.remove(chunk));
+        for chunk in gaps.into_iter().chain([Span::from(next..span.end())]).flat_map(Span::iter) {
+            self.update(chunk, |state| change(chunk, state));
+        }
+    }
+}
+
+fn reindexing<R>(
+    exposed: &mut [BTreeSet<Chunk>],
+    chunk: Chunk,
+    state: &mut ChunkState,
+    change: impl FnOnce(&mut ChunkState) -> R,
+) -> R {
+    let before = state.exposed();
+    let result = change(state);
+    let after = state.exposed();
+    if before != after {
+        before.map(|place| exposed[place.slot()].remove(&chunk));
+        after.map(|place| exposed[place.slot()].insert(chunk));
+    }
+    result
 }

@@ -21,6 +21,8 @@ const PAUSE: Duration = Duration::from_millis(1);
 /// Threads end unannounced, so all are forgotten when this many are remembered.
 const MAX_THREADS: usize = 4096;
 const MAX_WAKES: usize = 64;
+/// Far more than the fault service has threads.
+const MAX_LATE_MESSAGES: u32 = 256;
 
 #[derive(Debug, Default)]
 struct History {
@@ -53,6 +55,11 @@ impl Progress {
             history.chunks.push_front(fault.chunk());
         }
         repeat
+    }
+
+    /// Whether `thread` has repeated its faults more often than late messages could explain.
+    pub(super) fn is_stuck(&self, thread: ThreadId) -> bool {
+        self.threads.get(&thread).is_some_and(|history| history.repeats > MAX_LATE_MESSAGES)
     }
 
     /// `thread` has evidently got past its faults.

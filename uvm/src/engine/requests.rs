@@ -95,7 +95,7 @@ pub struct Hold(Piece);
 impl Drop for Hold {
     fn drop(&mut self) {
         if let Ok(mut engine) = self.0.engine().lock() {
-            self.0.span().iter().for_each(|chunk| engine.update(chunk, |state| state.holds -= 1));
+            engine.update_all(self.0.span(), |_, state| state.holds -= 1);
             engine.announce();
         }
     }
@@ -115,7 +115,7 @@ impl Piece {
         engine.progress.advanced(crate::ThreadId::current());
         engine.wait_for_loans(self.span()).map_err(|error| error.context("hold"))?;
         engine.check_memory([(leg.to, &leg.chunks)]).map_err(|error| error.context("hold"))?;
-        self.span().iter().for_each(|chunk| engine.update(chunk, |state| state.holds += 1));
+        engine.update_all(self.span(), |_, state| state.holds += 1);
         let brought = engine.bring(Cause::Hold, vec![leg]);
         engine.announce();
         drop(engine);

@@ -9,6 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use super::pools::DevicePool;
 use super::{Engine, State};
 use crate::chunk::MAX_DEVICES;
+use crate::device::cuda::Gpu;
 use crate::device::frames::Frames;
 use crate::device::{Memory, capacity_in_chunks};
 use crate::gang::Gang;
@@ -41,17 +42,23 @@ impl Engine {
             thread_count("copy lanes", config.copy_lanes, machine::cores().min(MAX_DEFAULT_LANES))?;
         let Config { base, span, user_mode_only, .. } = config;
         let space = Space::get(SpaceConfig { base, span, user_mode_only })?;
-        let mover = Mover::choose(space.uffd(), config.mover)?;
+        let mover = Mover::choose(space.uffd(), wanted_mover(&config)?)?;
         let lanes = Arc::new(Gang::new("uvm-copy", lanes, || ())?);
         let frames = |reserve| Frames::new(space, mover, Arc::clone(&lanes), reserve);
 
-        let mut devices = Vec::new();
+        let (mut devices, mut pinner) = (Vec::new(), None);
         let mut memories: Vec<Box<dyn Memory>> = Vec::new();
         for device in &config.devices {
             match device {
                 DeviceConfig::Threads(device) => {
                     devices.push(describe_threads(device)?);
                     memories.push(Box::new(frames(usize::MAX)));
+                }
+                DeviceConfig::Cuda(device) => {
+                    let (gpu, info) = Gpu::open(device)?;
+                    pinner = Some(gpu.pinner());
+                    devices.push(info);
+                    memories.push(Box::new(gpu));
                 }
             }
         }
@@ -61,7 +68,8 @@ impl Engine {
                 devices.iter().fold(0, |sum, device| device.capacity.saturating_add(sum));
             capacity.min(machine::available_memory() / 4)
         });
-        memories.insert(0, Box::new(frames(reserve / CHUNK_SIZE)));
+        let host = pinner.into_iter().try_fold(frames(reserve / CHUNK_SIZE), Frames::pinned_by)?;
+        memories.insert(0, Box::new(host));
 
         let policy_failures = Arc::default();
         let mut state = State::new(&mut config, &devices, &policy_failures)?;
@@ -119,6 +127,19 @@ impl State {
     }
 }
 
+fn wanted_mover(config: &Config) -> Result<Option<Mover>> {
+    let gpus = config.devices.iter().filter(|device| matches!(device, DeviceConfig::Cuda(_)));
+    match (gpus.count(), config.mover) {
+        (0, mover) => Ok(mover),
+        (1, Some(Mover::Move)) => {
+            fail!(InvalidValue, "the mover `move` refuses pinned frames, so a GPU needs `mremap`")
+        }
+        (1, _) => Ok(Some(Mover::Mremap)),
+        // All GPUs share one address space, in which an address can be backed by only one.
+        _ => fail!(InvalidValue, "a runtime can have one GPU: build a runtime for each"),
+    }
+}
+
 fn describe_threads(device: &ThreadDevice) -> Result<DeviceInfo> {
     let workers = thread_count("workers", device.workers, machine::cores())?;
     let cache_line = device.cache_line.unwrap_or_else(machine::cache_line);
@@ -132,6 +153,7 @@ fn describe_threads(device: &ThreadDevice) -> Result<DeviceInfo> {
         workers,
         cache_line,
         host_atomics: true,
+        context: None,
     })
 }
 

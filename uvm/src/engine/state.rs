@@ -39,6 +39,8 @@ impl Mapping {
 pub(super) enum Touch {
     /// Nothing: it would succeed now.
     Proceed,
+    /// Drop the copies other than the mapped one, which a loan keeps, and allow writing.
+    Collapse,
     /// Wait a moment, for copies in flight.
     Wait,
     /// Wait for a loan, which may take any time.
@@ -88,7 +90,14 @@ impl ChunkState {
     };
 
     pub(super) fn is_untouched(&self) -> bool {
-        !self.busy && !self.is_claimed() && self.copies().next().is_none()
+        !self.busy && !self.is_claimed() && self.frames == Self::UNTOUCHED.frames
+    }
+
+    /// Whether the copy at `location` can be used with `access` as things stand.
+    pub(super) fn is_ready(&self, location: Location, access: Access) -> bool {
+        !self.busy
+            && self.frame(location).is_some()
+            && (access == Access::Read || !self.is_duplicated())
     }
 
     /// Whether anyone may map it without asking.
@@ -140,9 +149,11 @@ impl ChunkState {
         self.frames[location.slot()].take()
     }
 
-    pub(super) fn touch(&self, access: Access) -> Touch {
+    /// `borrower` is the device that the chunk is lent to.
+    pub(super) fn touch(&self, access: Access, borrower: Option<Location>) -> Touch {
         match self.mapping {
             Some(mapping) if mapping.writable || access == Access::Read => Touch::Proceed,
+            Some(mapping) if !self.busy && borrower == Some(mapping.location()) => Touch::Collapse,
             _ if self.loans > 0 => Touch::Defer,
             // A held chunk that is not mapped yet is on its way.
             _ if self.busy || self.holds > 0 => Touch::Wait,
@@ -186,14 +197,16 @@ mod tests {
     #[test]
     fn only_a_mapping_that_allows_the_access_lets_a_touch_proceed() {
         let mut state = on_host();
-        assert_eq!(state.touch(Access::Read), Touch::Miss);
+        assert_eq!(state.touch(Access::Read, None), Touch::Miss);
         state.mapping = Some(Mapping::new(Location::Host, false));
-        assert_eq!(state.touch(Access::Read), Touch::Proceed);
-        assert_eq!(state.touch(Access::Write), Touch::Miss);
+        assert_eq!(state.touch(Access::Read, None), Touch::Proceed);
+        assert_eq!(state.touch(Access::Write, None), Touch::Miss);
         state.busy = true;
-        assert_eq!(state.touch(Access::Write), Touch::Wait);
+        assert_eq!(state.touch(Access::Write, None), Touch::Wait);
         state.loans = 1;
-        assert_eq!(state.touch(Access::Write), Touch::Defer);
+        assert_eq!(state.touch(Access::Write, Some(DEVICE)), Touch::Defer);
+        (state.busy, state.mapping) = (false, Some(Mapping::new(DEVICE, false)));
+        assert_eq!(state.touch(Access::Write, Some(DEVICE)), Touch::Collapse);
     }
 
     #[test]

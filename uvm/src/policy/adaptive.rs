@@ -5,9 +5,9 @@
 //! has just finished with instead, since that is needed last. For a loop in address order those are
 //! the chunks behind the miss; for any other, the newest arrivals.
 //!
-//! That would keep old chunks for ever if the loop shrank. So now and then the oldest chunk is
-//! evicted as a canary. If it does not come back within the loop's period, the old chunks are dead,
-//! and they go first for a while.
+//! That would keep old chunks for ever if the loop shrank. So now and then an arbitrary chunk is
+//! evicted as a canary. If it does not come back within the loop's period, the pool has dead chunks,
+//! and the policy is FIFO for one pool's worth of evictions.
 
 use std::collections::{HashMap, VecDeque};
 
@@ -36,6 +36,8 @@ pub(crate) struct Adaptive {
     period: u64,
     /// Rises while arrivals follow their lower neighbours, and falls while they do not.
     order: u8,
+    /// The chunk that was last offered as a canary.
+    nominee: Option<Chunk>,
     canary: Option<(Chunk, u64)>,
     next_canary: u64,
     oldest_first_until: u64,
@@ -55,6 +57,7 @@ impl Adaptive {
             streak: 0,
             period: 0,
             order: 0,
+            nominee: None,
             canary: None,
             next_canary: 0,
             oldest_first_until: 0,
@@ -71,8 +74,12 @@ impl Adaptive {
         self.order > ORDER / 2
     }
 
-    fn canary_due(&self) -> bool {
-        self.canary.is_none() && self.now >= self.next_canary
+    fn nominate_canary(&self) -> Option<Chunk> {
+        if self.canary.is_some() || self.now < self.next_canary {
+            return None;
+        }
+        let scrambled = self.now.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        self.residents.oldest_first().nth(scrambled as usize % self.capacity)
     }
 
     /// Treats the chunks that were used as new arrivals. Put off, so that launches stay cheap.
@@ -114,7 +121,6 @@ impl EvictionPolicy for Adaptive {
     }
 
     fn left(&mut self, chunk: Chunk, evicted: bool) {
-        let oldest = self.residents.oldest_first().next() == Some(chunk);
         self.residents.left(chunk, evicted);
         if !evicted {
             return;
@@ -123,9 +129,11 @@ impl EvictionPolicy for Adaptive {
         self.remember(chunk);
         match self.canary {
             Some((_, since)) if self.now - since > 2 * self.period + STREAK / 2 => {
-                (self.canary, self.oldest_first_until) = (None, self.now + self.period + 1);
+                (self.canary, self.oldest_first_until) = (None, self.now + self.capacity as u64);
             }
-            None if oldest && self.looping() => self.canary = Some((chunk, self.now)),
+            None if self.nominee.take_if(|nominee| *nominee == chunk).is_some() => {
+                self.canary = Some((chunk, self.now))
+            }
             _ => {}
         }
     }
@@ -143,8 +151,8 @@ impl EvictionPolicy for Adaptive {
         if !self.looping() {
             return self.residents.victims(incoming, count);
         }
-        let residents = &self.residents;
-        let canary = residents.oldest_first().next().filter(|_| self.canary_due()).into_iter();
+        self.nominee = self.nominate_canary();
+        let (residents, canary) = (&self.residents, self.nominee.into_iter());
         if self.ascending() {
             let behind =
                 residents.within(..incoming).rev().chain(residents.within(incoming..).rev());

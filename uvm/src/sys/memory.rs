@@ -55,6 +55,23 @@ fn prepare(span: Span) -> Result<(), Errno> {
     Ok(())
 }
 
+/// Gives up the reservation of `span`, so that a driver can take it.
+///
+/// # Safety
+///
+/// As [`reset`].
+pub(crate) unsafe fn unmap(span: Span) -> Result<(), Errno> {
+    // SAFETY: passed on to the caller.
+    unsafe { mman::munmap(pointer(span), span.bytes()) }
+}
+
+/// Whether the kernel says that the page at `address` is not in memory.
+pub(crate) fn is_absent(address: usize) -> bool {
+    let (page, mut state) = (ptr::without_provenance_mut(address & !0xfff), 0);
+    // SAFETY: one page is asked about, so one byte is written.
+    unsafe { libc::mincore(page, 1, &mut state) == 0 && state & 1 == 0 }
+}
+
 /// Makes a reserved `span` readable and writable.
 pub(crate) fn open(span: Span) -> Result<(), Errno> {
     // SAFETY: allowing more access invalidates nothing.

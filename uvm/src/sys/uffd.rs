@@ -194,7 +194,7 @@ fn explain_refusal(errno: Errno) -> crate::Error {
     ErrorKind::Unavailable.error(match errno {
         Errno::EPERM | Errno::EACCES | Errno::ENOSYS => format!(
             "userfaultfd is blocked or missing ({errno:?}). Docker and Podman block it by default: \
-             allow it in the seccomp profile. Elsewhere, the kernel needs CONFIG_USERFAULTFD"
+             run with the seccomp profile in docs/containers.md. Elsewhere, the kernel needs CONFIG_USERFAULTFD"
         ),
         Errno::EINVAL => "this kernel's userfaultfd lacks write protection or exact addresses: \
                           use Linux 5.18 or later (6.10 on Arm)"

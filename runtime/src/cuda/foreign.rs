@@ -1,0 +1,131 @@
+//! Ending loans when work on the program's own CUDA streams is done.
+//!
+//! One thread polls all of them. A blocking wait for one would hold up loans on other streams, and
+//! a stream callback may neither call the driver nor learn of an error.
+
+use std::collections::{HashMap, HashSet};
+use std::ffi::c_void;
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use uvm::cuda::{Marker, sys as cu};
+
+use crate::{Event, Loan, Result, Status};
+
+struct Ending {
+    loan: uvm::Loan,
+    stream: usize,
+    marker: Marker,
+    event: Event,
+}
+
+impl Loan {
+    /// Ends the loan once the work queued so far on `stream`, a `cudaStream_t` or `CUstream`, is
+    /// done. It returns at once. From now on this thread may touch the ranges too, and will wait.
+    ///
+    /// The event ends with the loan, and fails if that work does.
+    ///
+    /// # Errors
+    ///
+    /// Fails, ending the loan at once, on a thread device and if the GPU has failed.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is null or a live stream of the GPU's primary context.
+    pub unsafe fn end_after(self, stream: *mut c_void) -> Result<Event> {
+        static ENDINGS: Watcher<Ending> = Watcher::new(poll_until_done);
+        let Self { mut loan, device } = self;
+        // SAFETY: passed on to the caller.
+        let marker = unsafe { Marker::record(device.context()?, stream.cast()) }?;
+        loan.disown();
+        let event = Event::new();
+        event.advance(Status::Running);
+
+        ENDINGS.hand_in(Ending { loan, stream: stream.addr(), marker, event: event.clone() });
+        Ok(event)
+    }
+
+    /// Ends the loan once all the work queued so far on the GPU is done, whatever its stream. This
+    /// is for when the streams are not known. On a thread device the loan ends at once.
+    ///
+    /// It returns at once, as [`end_after`](Self::end_after) does.
+    pub fn end_after_all(self) -> Event {
+        static ENDINGS: Watcher<(Loan, Event)> = Watcher::new(|first, others| {
+            // One wait serves all the loans of a GPU that were handed in before it began.
+            let mut synchronized = HashMap::new();
+            for (loan, event) in [first].into_iter().chain(others.try_iter()).collect::<Vec<_>>() {
+                let outcome = loan.device.context().and_then(|context| {
+                    // SAFETY: the call takes no arguments.
+                    let wait = || context.call(DOING, || unsafe { cu::cuCtxSynchronize() });
+                    synchronized.entry(context.ordinal()).or_insert_with(wait).clone()
+                });
+                drop(loan);
+                event.finish(outcome);
+            }
+        });
+        let (mut loan, event) = (self, Event::new());
+        if loan.device.ordinal().is_none() {
+            drop(loan);
+            event.finish(Ok(()));
+        } else {
+            loan.loan.disown();
+            event.advance(Status::Running);
+            ENDINGS.hand_in((loan, event.clone()));
+        }
+        event
+    }
+}
+
+/// A thread, started on first use, that sees items through to their end.
+struct Watcher<T> {
+    queue: Mutex<Option<Sender<T>>>,
+    /// Ends one item, and any others that it cares to take from the queue.
+    finish: fn(T, &Receiver<T>),
+}
+
+impl<T: Send + 'static> Watcher<T> {
+    const fn new(finish: fn(T, &Receiver<T>)) -> Self {
+        Self { queue: Mutex::new(None), finish }
+    }
+
+    fn hand_in(&self, item: T) {
+        let (finish, mut queue) = (self.finish, self.queue.lock());
+        if queue.is_none() {
+            let (sender, receiver) = mpsc::channel();
+            let watch = move || receiver.iter().for_each(|first| finish(first, &receiver));
+            *queue = uvm::spawn("uvm-loans", watch).ok().map(|_detached| sender);
+        }
+        let unsent = match &*queue {
+            Some(queue) => queue.send(item).err().map(|unsent| unsent.0),
+            None => Some(item),
+        };
+        drop(queue);
+        // Without the thread, the caller waits: a loan must outlast its work.
+        unsent.into_iter().for_each(|item| finish(item, &mpsc::channel().1));
+    }
+}
+
+const DOING: &str = "the work that a loan was for";
+
+fn poll_until_done(first: Ending, arrivals: &Receiver<Ending>) {
+    let mut pending = vec![first];
+    while !pending.is_empty() {
+        // A stream's markers are reached in order, so only its first is worth asking about.
+        let mut busy = HashSet::new();
+        for ending in std::mem::take(&mut pending).into_iter().chain(arrivals.try_iter()) {
+            match (!busy.contains(&ending.stream)).then(|| ending.marker.poll(DOING)).flatten() {
+                Some(outcome) => {
+                    drop(ending.loan);
+                    ending.event.finish(outcome);
+                }
+                None => {
+                    busy.insert(ending.stream);
+                    pending.push(ending);
+                }
+            }
+        }
+        thread::sleep(Duration::from_micros(20));
+    }
+}

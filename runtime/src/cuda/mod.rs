@@ -1,0 +1,37 @@
+//! Kernels on an NVIDIA GPU, and lending memory to other CUDA code.
+//!
+//! A GPU cannot fault on managed memory. So a [launch](crate::Stream::launch_cuda) names the ranges
+//! that it uses, which are brought to the GPU first and stay until it ends. The host then touches
+//! them as usual.
+//!
+//! ```no_run
+//! use uvm_runtime::cuda::{Geometry, Params};
+//! use uvm_runtime::{GIB, Launch, Runtime};
+//!
+//! let rt = Runtime::builder().cuda_device(GIB).build()?;
+//! let source = r#"extern "C" __global__ void twice(float *x) {
+//!     x[blockIdx.x * blockDim.x + threadIdx.x] *= 2;
+//! }"#;
+//! let twice = rt.device(0)?.compile(source)?.function("twice")?;
+//!
+//! let mut x = rt.alloc_with(1 << 20, |i| i as f32)?;
+//! let (launch, params) = (Launch::new().writes(&x), Params::new().pointer(x.as_mut_ptr()));
+//! // SAFETY: the kernel touches only `x`, which nothing else uses until it has ended.
+//! unsafe { rt.stream(0)?.launch_cuda(launch, &twice, Geometry::new(4096, 256), params) }.wait()?;
+//! assert_eq!(x[21], 42.0);
+//! # Ok::<(), uvm_runtime::Error>(())
+//! ```
+
+#![allow(unsafe_code)]
+
+mod foreign;
+mod launch;
+mod module;
+mod nvrtc;
+
+pub use launch::{Geometry, Params};
+pub(crate) use launch::{GpuKernel, Lane};
+pub use module::{Function, Module};
+
+/// The text of `uvm_device.cuh`, which gives kernels controlled termination.
+pub const HEADER: &str = include_str!("../../include/uvm_device.cuh");

@@ -1,0 +1,157 @@
+//! Loading GPU programs.
+
+use std::ffi::{CStr, CString};
+use std::ptr;
+use std::sync::Arc;
+
+use uvm::cuda::{Context, check, sys as cu};
+use uvm::fail;
+
+use super::nvrtc;
+use crate::{Device, ErrorKind, Result};
+
+/// A program that is loaded on a GPU. It stays loaded while it or any of its functions lives.
+#[derive(Clone, Debug)]
+pub struct Module(Arc<Loaded>);
+
+/// A kernel of a [`Module`].
+#[derive(Clone, Debug)]
+pub struct Function(Arc<Entry>);
+
+#[derive(Debug)]
+struct Loaded {
+    context: &'static Context,
+    raw: cu::CUmodule,
+}
+
+#[derive(Debug)]
+struct Entry {
+    module: Module,
+    raw: cu::CUfunction,
+    name: String,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Loaded {}
+// SAFETY: as above.
+unsafe impl Sync for Loaded {}
+// SAFETY: as above.
+unsafe impl Send for Entry {}
+// SAFETY: as above.
+unsafe impl Sync for Entry {}
+
+impl Device {
+    /// The GPU's number as CUDA counts them, or none for a thread device.
+    pub fn ordinal(&self) -> Option<usize> {
+        self.info().context.map(Context::ordinal)
+    }
+
+    /// Loads a program in PTX. This needs only the driver.
+    ///
+    /// # Errors
+    ///
+    /// Fails on a thread device, and with the driver's log if it rejects the program.
+    pub fn load_ptx(&self, ptx: &str) -> Result<Module> {
+        Module::load(self.context()?, c_string("PTX", ptx)?.as_bytes_with_nul())
+    }
+
+    /// Compiles and loads a program in CUDA C++, which may include [`uvm_device.cuh`](super::HEADER).
+    ///
+    /// # Errors
+    ///
+    /// Fails on a thread device, if NVRTC is not installed, and with its log if it rejects the
+    /// program.
+    pub fn compile(&self, source: &str) -> Result<Module> {
+        let context = self.context()?;
+        Module::load(context, &nvrtc::compile(context, &c_string("source", source)?)?)
+    }
+
+    pub(crate) fn context(&self) -> Result<&'static Context> {
+        match self.info().context {
+            Some(context) => Ok(context),
+            None => fail!(
+                InvalidOperation,
+                "{} is made of threads, and this needs a GPU",
+                self.location()
+            ),
+        }
+    }
+}
+
+impl Module {
+    /// `image` is PTX that ends in a zero byte, or a cubin.
+    fn load(context: &'static Context, image: &[u8]) -> Result<Self> {
+        let (mut raw, mut log) = (ptr::null_mut(), vec![0u8; 8192]);
+        let mut options = [
+            cu::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,
+            cu::CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES,
+        ];
+        let mut values = [log.as_mut_ptr().cast(), ptr::without_provenance_mut(log.len() - 1)];
+        // SAFETY: the image marks its own end, and the log is as long as the options say.
+        let status = context.status(|| unsafe {
+            cu::cuModuleLoadDataEx(
+                &mut raw,
+                image.as_ptr().cast(),
+                2,
+                options.as_mut_ptr(),
+                values.as_mut_ptr(),
+            )
+        });
+        check(status, "loading a GPU program").map_err(|error| {
+            let log = CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy();
+            ErrorKind::BuildFailed.error(format!("{error}\n{log}").trim_end())
+        })?;
+        Ok(Self(Arc::new(Loaded { context, raw })))
+    }
+
+    /// The kernel called `name`.
+    ///
+    /// # Errors
+    ///
+    /// Fails if there is none.
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let (mut raw, symbol) = (ptr::null_mut(), c_string("name", name)?);
+        // SAFETY: the module is loaded, and the name is a C string.
+        let status = self
+            .0
+            .context
+            .status(|| unsafe { cu::cuModuleGetFunction(&mut raw, self.0.raw, symbol.as_ptr()) });
+        if status == cu::CUresult::CUDA_ERROR_NOT_FOUND {
+            fail!(
+                InvalidValue,
+                "the GPU program has no kernel {name:?}: is it declared extern \"C\"?"
+            );
+        }
+        check(status, "finding a kernel")?;
+        Ok(Function(Arc::new(Entry { module: self.clone(), raw, name: name.to_owned() })))
+    }
+}
+
+impl Drop for Loaded {
+    fn drop(&mut self) {
+        // SAFETY: the module is ours, and a launch keeps its function alive until it has ended.
+        _ = self.context.status(|| unsafe { cu::cuModuleUnload(self.raw) });
+    }
+}
+
+impl Function {
+    /// The kernel's name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    pub(super) fn raw(&self) -> cu::CUfunction {
+        self.0.raw
+    }
+
+    pub(super) fn context(&self) -> &'static Context {
+        self.0.module.0.context
+    }
+}
+
+fn c_string(what: &str, text: &str) -> Result<CString> {
+    CString::new(text).map_err(|error| {
+        ErrorKind::InvalidValue
+            .error(format_args!("the {what} has a zero byte at {}", error.nul_position()))
+    })
+}

@@ -1,0 +1,149 @@
+//! The GPU's virtual memory calls: reserving addresses, and mapping blocks of its memory at them.
+
+use std::mem;
+
+use cudarc::driver::sys as cu;
+
+use super::driver::Context;
+use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, fail};
+
+fn address(span: Span) -> cu::CUdeviceptr {
+    span.start().address() as cu::CUdeviceptr
+}
+
+/// `CUmemLocation` is a type and an id, under field names that differ between CUDA versions.
+fn location(context: &Context) -> cu::CUmemLocation {
+    let words =
+        [cu::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32, context.ordinal() as u32];
+    // SAFETY: the first word is a valid type, and the second may be anything.
+    unsafe { mem::transmute::<[u32; 2], cu::CUmemLocation>(words) }
+}
+
+/// Addresses that are reserved on the GPU, until this is dropped.
+#[derive(Debug)]
+pub(super) struct Reservation {
+    context: &'static Context,
+    span: Span,
+}
+
+impl Reservation {
+    /// Reserves `chunks` chunks: at `start` if that is given, where the CPU has nothing mapped.
+    pub(super) fn new(
+        context: &'static Context,
+        start: Option<Chunk>,
+        chunks: usize,
+    ) -> Result<Self> {
+        let (mut got, hint) = (0, start.map_or(0, |start| start.address() as cu::CUdeviceptr));
+        // SAFETY: the driver takes only addresses that are unused.
+        let reserve = || unsafe {
+            cu::cuMemAddressReserve(&mut got, chunks * CHUNK_SIZE, CHUNK_SIZE, hint, 0)
+        };
+        context.call("reserving addresses on the GPU", reserve)?;
+        let reservation =
+            Self { context, span: Span::new(Chunk::containing(got as usize), chunks) };
+        if start.is_some() && got != hint {
+            fail!(
+                Unavailable,
+                "the GPU's driver will not reserve the addresses at {hint:#x}: try another UVM_BASE"
+            );
+        }
+        Ok(reservation)
+    }
+
+    pub(super) fn span(&self) -> Span {
+        self.span
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: the addresses are ours, and their blocks have been unmapped.
+        _ = self
+            .context
+            .status(|| unsafe { cu::cuMemAddressFree(address(self.span), self.span.bytes()) });
+    }
+}
+
+/// Memory on the GPU, which can be mapped only whole.
+#[derive(Debug)]
+pub(super) struct Block {
+    context: &'static Context,
+    handle: cu::CUmemGenericAllocationHandle,
+    chunks: usize,
+}
+
+impl Block {
+    pub(super) fn new(context: &'static Context, chunks: usize) -> Result<Self> {
+        // SAFETY: zero is a valid value of every field.
+        let mut properties: cu::CUmemAllocationProp = unsafe { mem::zeroed() };
+        properties.type_ = cu::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location = location(context);
+        let mut handle = 0;
+        // SAFETY: the call only writes `handle`.
+        let create =
+            || unsafe { cu::cuMemCreate(&mut handle, chunks * CHUNK_SIZE, &properties, 0) };
+        context.call(
+            "taking memory on the GPU (is something else using it? Lower the device's capacity)",
+            create,
+        )?;
+        Ok(Self { context, handle, chunks })
+    }
+
+    pub(super) fn chunks(&self) -> usize {
+        self.chunks
+    }
+
+    /// Maps the block at `start`, which is reserved and has nothing mapped.
+    pub(super) fn map(&self, start: Chunk, access: Access) -> Result<View> {
+        let (context, span) = (self.context, Span::new(start, self.chunks));
+        // SAFETY: the driver refuses addresses that are not reserved, or are mapped already.
+        context.call("mapping GPU memory", || unsafe {
+            cu::cuMemMap(address(span), span.bytes(), 0, self.handle, 0)
+        })?;
+        let mut view = View { context, span, access: None };
+        view.allow(access).map(|()| view)
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        // SAFETY: the handle is ours. The driver keeps the memory until it is also unmapped.
+        _ = self.context.status(|| unsafe { cu::cuMemRelease(self.handle) });
+    }
+}
+
+/// A block at an address on the GPU, until this is dropped. The CPU's mapping there is unaffected.
+#[derive(Debug)]
+pub(super) struct View {
+    context: &'static Context,
+    span: Span,
+    access: Option<Access>,
+}
+
+impl View {
+    pub(super) fn allow(&mut self, access: Access) -> Result<()> {
+        if self.access == Some(access) {
+            return Ok(());
+        }
+        let flags = match access {
+            Access::Read => cu::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
+            Access::Write => cu::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
+        };
+        let rights = cu::CUmemAccessDesc { location: location(self.context), flags };
+        // SAFETY: the span is this view's own mapping.
+        let set =
+            || unsafe { cu::cuMemSetAccess(address(self.span), self.span.bytes(), &rights, 1) };
+        self.context.call("opening GPU memory", set)?;
+        self.access = Some(access);
+        Ok(())
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        // SAFETY: the span is this view's own mapping, and the engine has no frame in it.
+        _ = self
+            .context
+            .status(|| unsafe { cu::cuMemUnmap(address(self.span), self.span.bytes()) });
+    }
+}

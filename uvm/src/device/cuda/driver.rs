@@ -1,0 +1,255 @@
+//! The CUDA driver, loaded at run time: checked calls, and owners for its streams and events.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::CStr;
+use std::ops::Range;
+use std::ptr;
+
+use cudarc::driver::sys::{self as cu, CUdevice_attribute, CUresult};
+use parking_lot::Mutex;
+
+use crate::{ErrorKind, Result, fail};
+
+/// Turns the status of a call that was `doing` something into a result.
+pub fn check(status: CUresult, doing: &str) -> Result<()> {
+    let kind = match status {
+        CUresult::CUDA_SUCCESS => return Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfDeviceMemory,
+        _ => ErrorKind::DeviceError,
+    };
+    let mut text = ptr::null();
+    // SAFETY: the driver stores a static C string, or null for a status that it does not know.
+    let text = unsafe {
+        cu::cuGetErrorString(status, &mut text);
+        if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
+    };
+    Err(kind.error(format_args!("{doing}: {} ({status:?})", text.to_string_lossy())))
+}
+
+/// A GPU's primary context, the one that CUDA's runtime and libraries use too. It is kept for the
+/// life of the process, like the addresses that are reserved in it.
+#[derive(Debug)]
+pub struct Context {
+    raw: cu::CUcontext,
+    device: cu::CUdevice,
+    ordinal: usize,
+    /// How many runtimes have registered each range of host memory. The driver allows only one.
+    registered: Mutex<HashMap<Range<usize>, usize>>,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Context {}
+// SAFETY: as above.
+unsafe impl Sync for Context {}
+
+impl Context {
+    /// The context of the GPU that CUDA numbers `ordinal`.
+    pub fn get(ordinal: usize) -> Result<&'static Self> {
+        static OPEN: Mutex<BTreeMap<usize, &Context>> = Mutex::new(BTreeMap::new());
+        let mut open = OPEN.lock();
+        if let Some(context) = open.get(&ordinal) {
+            return Ok(context);
+        }
+        let context = Self::open(ordinal).map_err(|error| {
+            ErrorKind::DeviceNotFound.error(format_args!("cannot use GPU {ordinal}: {error}"))
+        })?;
+        Ok(open.entry(ordinal).or_insert(Box::leak(Box::new(context))))
+    }
+
+    fn open(ordinal: usize) -> Result<Self> {
+        // SAFETY: loading the driver runs only its own initialisers.
+        if !unsafe { cu::is_culib_present() } {
+            fail!(
+                DeviceNotFound,
+                "NVIDIA's driver (libcuda.so.1) is not installed: install it, or use a thread device"
+            );
+        }
+        let (mut count, mut device, mut raw) = (0, 0, ptr::null_mut());
+        // SAFETY: each call only writes the variable that it is given.
+        unsafe {
+            check(cu::cuInit(0), "starting the driver")?;
+            check(cu::cuDeviceGetCount(&mut count), "counting the GPUs")?;
+            if ordinal >= count as usize {
+                fail!(DeviceNotFound, "this process can see {count}; check CUDA_VISIBLE_DEVICES");
+            }
+            check(cu::cuDeviceGet(&mut device, ordinal as i32), "finding it")?;
+            check(cu::cuDevicePrimaryCtxRetain(&mut raw, device), "opening its context")?;
+        }
+        Ok(Self { raw, device, ordinal, registered: Mutex::default() })
+    }
+
+    /// The GPU's number, as CUDA counts them.
+    pub fn ordinal(&self) -> usize {
+        self.ordinal
+    }
+
+    /// Makes `call` with this context current, and leaves the thread's own as it was.
+    pub fn call(&self, doing: &str, call: impl FnOnce() -> CUresult) -> Result<()> {
+        check(self.status(call), doing)
+    }
+
+    /// The same, for calls whose status needs a closer look.
+    pub fn status(&self, call: impl FnOnce() -> CUresult) -> CUresult {
+        // The driver does not survive a fork either.
+        if crate::forked() {
+            return CUresult::CUDA_ERROR_NOT_INITIALIZED;
+        }
+        // SAFETY: the context is never released.
+        let entered = unsafe { cu::cuCtxPushCurrent_v2(self.raw) };
+        if entered != CUresult::CUDA_SUCCESS {
+            return entered;
+        }
+        let status = call();
+        // SAFETY: this undoes the push above.
+        unsafe { cu::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        status
+    }
+
+    /// One of the GPU's attributes, or 0 if the driver does not know it.
+    pub fn attribute(&self, attribute: CUdevice_attribute) -> usize {
+        let mut value = 0;
+        // SAFETY: the call only writes `value`.
+        unsafe { cu::cuDeviceGetAttribute(&mut value, attribute, self.device) };
+        usize::try_from(value).unwrap_or(0)
+    }
+
+    pub(super) fn name(&self) -> Result<String> {
+        let mut name = [0u8; 256];
+        // SAFETY: the call writes at most the length that it is given.
+        let status = unsafe { cu::cuDeviceGetName(name.as_mut_ptr().cast(), 255, self.device) };
+        check(status, "naming the GPU")?;
+        Ok(CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned())
+    }
+
+    /// The card's free and total memory.
+    pub(super) fn memory(&self) -> Result<(usize, usize)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the call only writes the two variables.
+        self.call("measuring the GPU's memory", || unsafe {
+            cu::cuMemGetInfo_v2(&mut free, &mut total)
+        })?;
+        Ok((free, total))
+    }
+
+    /// Pins host memory and maps it for the GPU, until as many calls of [`unpin`](Self::unpin).
+    pub(super) fn pin(&self, addresses: Range<usize>) -> Result<()> {
+        let mut registered = self.registered.lock();
+        if !registered.contains_key(&addresses) {
+            let flags = cu::CU_MEMHOSTREGISTER_PORTABLE | cu::CU_MEMHOSTREGISTER_DEVICEMAP;
+            let start = ptr::with_exposed_provenance_mut(addresses.start);
+            // SAFETY: registering changes no contents, and the driver checks the addresses.
+            self.call("pinning host memory", || unsafe {
+                cu::cuMemHostRegister_v2(start, addresses.len(), flags)
+            })?;
+        }
+        *registered.entry(addresses).or_default() += 1;
+        Ok(())
+    }
+
+    /// This may wait for running kernels.
+    pub(super) fn unpin(&self, addresses: Range<usize>) {
+        let mut registered = self.registered.lock();
+        if let Some(users @ 2..) = registered.remove(&addresses) {
+            registered.insert(addresses, users - 1);
+            return;
+        }
+        drop(registered);
+        let start = ptr::with_exposed_provenance_mut(addresses.start);
+        // SAFETY: `pin` registered it. This fails only once the context is dead, with its pins.
+        _ = self.status(|| unsafe { cu::cuMemHostUnregister(start) });
+    }
+}
+
+/// A CUDA stream that does not synchronise with the default one.
+#[derive(Debug)]
+pub struct Stream {
+    context: &'static Context,
+    raw: cu::CUstream,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Stream {}
+// SAFETY: as above.
+unsafe impl Sync for Stream {}
+
+impl Stream {
+    /// A new stream in `context`.
+    pub fn new(context: &'static Context) -> Result<Self> {
+        let (mut raw, flags) = (ptr::null_mut(), cu::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the call only writes `raw`.
+        let create = || unsafe { cu::cuStreamCreate(&mut raw, flags) };
+        context.call("creating a CUDA stream", create)?;
+        Ok(Self { context, raw })
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> cu::CUstream {
+        self.raw
+    }
+
+    /// Waits for everything queued on it.
+    pub fn synchronize(&self, doing: &str) -> Result<()> {
+        // SAFETY: the stream is alive.
+        self.context.call(doing, || unsafe { cu::cuStreamSynchronize(self.raw) })
+    }
+
+    /// A marker behind everything queued on it.
+    pub fn mark(&self) -> Result<Marker> {
+        // SAFETY: the stream is alive, and of this context.
+        unsafe { Marker::record(self.context, self.raw) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        // SAFETY: the stream is ours, and is not used again.
+        _ = self.context.status(|| unsafe { cu::cuStreamDestroy_v2(self.raw) });
+    }
+}
+
+/// A CUDA event that has been recorded in a stream.
+#[derive(Debug)]
+pub struct Marker {
+    context: &'static Context,
+    raw: cu::CUevent,
+}
+
+// SAFETY: the driver's handles may be used from any thread.
+unsafe impl Send for Marker {}
+
+impl Marker {
+    /// A marker behind everything queued on `stream`.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of `context`, or one of CUDA's default streams.
+    pub unsafe fn record(context: &'static Context, stream: cu::CUstream) -> Result<Self> {
+        let (mut raw, flags) = (ptr::null_mut(), cu::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: the call only writes `raw`.
+        context.call("creating a CUDA event", || unsafe { cu::cuEventCreate(&mut raw, flags) })?;
+        let marker = Self { context, raw };
+        // SAFETY: the event is alive, and the caller vouches for the stream.
+        context.call("recording a CUDA event", || unsafe { cu::cuEventRecord(raw, stream) })?;
+        Ok(marker)
+    }
+
+    /// How the work ahead of it, which was `doing` something, ended, if it has.
+    pub fn poll(&self, doing: &str) -> Option<Result<()>> {
+        // SAFETY: the event is alive.
+        let status = self.context.status(|| unsafe { cu::cuEventQuery(self.raw) });
+        (status != CUresult::CUDA_ERROR_NOT_READY).then(|| check(status, doing))
+    }
+
+    /// Waits for the work ahead of it, which was `doing` something.
+    pub fn wait(&self, doing: &str) -> Result<()> {
+        // SAFETY: the event is alive.
+        self.context.call(doing, || unsafe { cu::cuEventSynchronize(self.raw) })
+    }
+}
+
+impl Drop for Marker {
+    fn drop(&mut self) {
+        // SAFETY: the event is ours, and is not used again.
+        _ = self.context.status(|| unsafe { cu::cuEventDestroy_v2(self.raw) });
+    }
+}
