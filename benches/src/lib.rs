@@ -2,6 +2,7 @@
 //!
 //! This crate serves the `uvm` command, and has no stable interface of its own.
 
+pub mod bench;
 pub mod demo;
 pub mod halo;
 pub mod stress;

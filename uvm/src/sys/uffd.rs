@@ -88,6 +88,10 @@ impl Userfault {
         Ok(Self { uffd, user_mode_only })
     }
 
+    pub(crate) fn into_inner(self) -> Uffd {
+        self.uffd
+    }
+
     pub(crate) fn is_user_mode_only(&self) -> bool {
         self.user_mode_only
     }

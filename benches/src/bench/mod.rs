@@ -1,0 +1,175 @@
+//! The benchmarks. Each case is measured in turn with its baseline, in one process, on warm pools
+//! and over data that is checked afterwards, so that the result is a ratio.
+
+#![allow(unsafe_code)]
+
+mod data;
+mod eviction;
+mod gpu;
+mod kernels;
+mod migration;
+mod rig;
+mod row;
+mod scale;
+mod textbook;
+mod threads;
+
+use anyhow::{Result, bail, ensure};
+use uvm::Bytes;
+use uvm_runtime::{CHUNK_SIZE, DeviceKind, GIB};
+
+use self::data::Data;
+use self::rig::Rig;
+pub use self::row::{Row, Target};
+
+/// How much data a case uses unless told otherwise.
+pub const DEFAULT_SIZE: usize = GIB;
+/// With less, the smallest pool of a case would have too few chunks to mean anything.
+const MIN_SIZE: usize = 32 * CHUNK_SIZE;
+
+/// Whether a case applies to a kind of device, and what it should reach there.
+#[derive(Clone, Copy, Debug)]
+enum Goal {
+    Absent,
+    Reported,
+    AtLeast(f64),
+    AtMost(f64),
+}
+
+/// One benchmark.
+#[derive(Debug)]
+pub struct Case {
+    /// What users call it.
+    pub name: &'static str,
+    threads: Goal,
+    cuda: Goal,
+    measure: fn(&mut Bench) -> Result<Vec<Row>>,
+}
+
+/// Every case. All but the last, which needs twenty times the size in memory, run by default.
+pub const CASES: &[Case] = {
+    use Goal::{Absent, AtLeast, AtMost, Reported};
+    const fn case(
+        name: &'static str,
+        threads: Goal,
+        cuda: Goal,
+        measure: fn(&mut Bench) -> Result<Vec<Row>>,
+    ) -> Case {
+        Case { name, threads, cuda, measure }
+    }
+    &[
+        case("prefetch-to-device", AtLeast(0.90), AtLeast(0.90), migration::prefetch_to_device),
+        case("prefetch-to-host", AtLeast(0.90), AtLeast(0.90), migration::prefetch_to_host),
+        case("prefetch-scattered", AtLeast(0.85), AtLeast(0.70), migration::prefetch_scattered),
+        case("fault-to-host", AtLeast(0.75), AtLeast(0.75), migration::fault_to_host),
+        case("fault-to-host-write", AtLeast(0.70), AtLeast(0.70), migration::fault_to_host_write),
+        case("fault-to-device", AtLeast(0.75), Absent, migration::fault_to_device),
+        case("fault-random", AtLeast(0.40), AtLeast(0.35), migration::fault_random),
+        case("fault-vs-textbook", AtLeast(8.0), AtLeast(3.0), migration::fault_vs_textbook),
+        case("fault-threads", Reported, Reported, migration::fault_threads),
+        case("traced", AtLeast(0.90), Reported, migration::traced),
+        case("resident-kernel", AtLeast(0.92), AtLeast(0.95), kernels::resident_kernel),
+        case("launch", AtMost(1.5), AtMost(3.0), kernels::launch),
+        case("cold", Reported, Reported, migration::cold),
+        case("prefetch-evicting", Reported, Reported, eviction::prefetch_evicting),
+        case("oversubscribed-sweep", AtMost(1.3), AtMost(1.3), eviction::sweep),
+        case("oversubscribed-hot", AtMost(1.1), Absent, eviction::hot),
+        case("oversubscribed-random", AtMost(3.0), Absent, eviction::random),
+        case("allocate-all", AtMost(1.0), Absent, scale::allocate_all),
+        case("tenfold", AtMost(1.25), AtMost(1.25), scale::tenfold),
+    ]
+};
+
+impl Case {
+    fn goal(&self, kind: DeviceKind) -> Goal {
+        if kind == DeviceKind::Cuda { self.cuda } else { self.threads }
+    }
+
+    /// The cases called `names`, or if there are none, all that run by default on `kind`.
+    pub fn select(names: &[String], kind: DeviceKind) -> Result<Vec<&'static Self>> {
+        let applies = |case: &&Self| !matches!(case.goal(kind), Goal::Absent);
+        if names.is_empty() {
+            return Ok(CASES[..CASES.len() - 1].iter().filter(applies).collect());
+        }
+        let find = |name: &String| match CASES.iter().find(|case| case.name == name) {
+            Some(case) if applies(&case) => Ok(case),
+            Some(_) => bail!("the case {name} does not apply to a {kind} device"),
+            None => {
+                let known: Vec<_> = CASES.iter().map(|case| case.name).collect();
+                bail!("there is no case {name:?}: choose from {}", known.join(", "))
+            }
+        };
+        names.iter().map(find).collect()
+    }
+}
+
+/// What the cases of one run share, so that its memory is touched for the first time only once.
+pub struct Bench {
+    kind: DeviceKind,
+    size: usize,
+    rig: Box<dyn Rig>,
+    /// `size` bytes, on a runtime whose device holds them all.
+    data: Data,
+}
+
+impl Bench {
+    /// Prepares to measure a device of `kind` with `size` bytes, rounded down to whole chunks.
+    pub fn new(kind: DeviceKind, size: usize) -> Result<Self> {
+        ensure!(
+            size >= MIN_SIZE,
+            "the size must be at least {}, not {}",
+            Bytes(MIN_SIZE),
+            Bytes(size)
+        );
+        let size = size - size % CHUNK_SIZE;
+        check_memory(size, 7)?;
+        let data = Data::new(&crate::builder(kind, size).build()?, size)?;
+        ensure!(
+            data.device().capacity() == size,
+            "UVM_DEVICE_MEMORY overrides the pools that the cases set: unset it"
+        );
+        let rig: Box<dyn Rig> = match kind {
+            DeviceKind::Cuda => Box::new(gpu::Gpu::new(data.device(), size)?),
+            _ => Box::new(threads::Threads::new(data.device(), size)?),
+        };
+        Ok(Self { kind, size, rig, data })
+    }
+
+    /// The name of the device.
+    pub fn device_name(&self) -> &str {
+        self.data.device().name()
+    }
+
+    /// Measures `case`. It fails if any data came out wrong or did not migrate.
+    pub fn run(&mut self, case: &Case) -> Result<Vec<Row>> {
+        let mut rows = (case.measure)(self)?;
+        self.data.verify()?;
+        let target = match case.goal(self.kind) {
+            Goal::AtLeast(ratio) => Some(Target::AtLeast(ratio)),
+            Goal::AtMost(ratio) => Some(Target::AtMost(ratio)),
+            Goal::Absent | Goal::Reported => None,
+        };
+        rows.iter_mut().for_each(|row| row.finish(case.name, target));
+        Ok(rows)
+    }
+}
+
+impl std::fmt::Debug for Bench {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Bench")
+            .field("kind", &self.kind)
+            .field("size", &self.size)
+            .finish_non_exhaustive()
+    }
+}
+
+fn check_memory(size: usize, times: usize) -> Result<()> {
+    let (needed, available) = (size.saturating_mul(times), uvm::machine::available_memory());
+    ensure!(
+        needed <= available,
+        "this needs {} of memory, and {} is available: lower --size",
+        Bytes(needed),
+        Bytes(available)
+    );
+    Ok(())
+}
