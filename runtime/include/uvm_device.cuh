@@ -16,12 +16,10 @@
 #ifndef UVM_DEVICE_CUH
 #define UVM_DEVICE_CUH
 
-enum uvm_termination {
-    // The kernel has its answer. Its event completes.
-    UVM_TERMINATE_SUCCESS = 0,
-    // The kernel found something wrong. Its event fails. Failure wins over success.
-    UVM_TERMINATE_FAILURE = 1
-};
+// The kernel has its answer. Its event completes.
+#define UVM_TERMINATE_SUCCESS 0
+// The kernel found something wrong. Its event fails. Failure wins over success.
+#define UVM_TERMINATE_FAILURE 1
 
 // Private to uvm. Later versions only add to the end.
 struct uvm_control {
@@ -46,7 +44,7 @@ __device__ inline bool uvm_group_begin(uvm_control *control) {
 
 // Ends the whole kernel: no further block starts, and running ones stop at their next check.
 // It returns, and the thread should then return too.
-__device__ inline void uvm_terminate(uvm_control *control, uvm_termination how) {
+__device__ inline void uvm_terminate(uvm_control *control, unsigned int how) {
     atomicOr(&control->terminated, how == UVM_TERMINATE_SUCCESS ? 1U : 2U);
 }
 

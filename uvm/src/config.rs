@@ -191,7 +191,7 @@ impl fmt::Debug for Config {
 }
 
 /// Reads and logs the variable `name`. An empty one counts as unset.
-fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+pub fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
     let Some(text) = std::env::var_os(name).filter(|text| !text.is_empty()) else {
         return Ok(None);
     };
@@ -212,7 +212,8 @@ fn parse_count(text: &str) -> Result<usize> {
     })
 }
 
-fn parse_switch(text: &str) -> Result<bool> {
+/// Reads on or off, in the ways that people write them.
+pub fn parse_switch(text: &str) -> Result<bool> {
     match text.to_ascii_lowercase().as_str() {
         "1" | "on" | "true" | "yes" => Ok(true),
         "0" | "off" | "false" | "no" => Ok(false),

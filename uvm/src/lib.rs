@@ -60,7 +60,7 @@ pub mod window;
 
 pub use advice::{Advice, RangeInfo, Residency};
 pub use chunk::{Access, CHUNK_SIZE, Chunk, Location, Span};
-pub use config::{Config, CudaDevice, DeviceConfig, Eviction, ThreadDevice};
+pub use config::{Config, CudaDevice, DeviceConfig, Eviction, ThreadDevice, parse_switch, setting};
 pub use device::{DeviceInfo, DeviceKind};
 pub use engine::{Allocation, Borrower, Engine, Hold, Loan, Piece, Placement, Prefetch, Run};
 pub use error::{Error, ErrorKind, Result};

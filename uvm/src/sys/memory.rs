@@ -48,8 +48,9 @@ unsafe fn map_inaccessible(span: Span, placement: MapFlags) -> Result<(), Errno>
 fn prepare(span: Span) -> Result<(), Errno> {
     // SAFETY: none of this advice changes contents or access.
     let advise = |advice| unsafe { mman::madvise(pointer(span), span.bytes(), advice) };
-    advise(MmapAdvise::MADV_DONTFORK)?;
-    advise(MmapAdvise::MADV_DONTDUMP)?;
+    // This is how `madvise` reports that it could not have another mapping.
+    let exhausted = |errno| if errno == Errno::EAGAIN { Errno::ENOMEM } else { errno };
+    advise(MmapAdvise::MADV_DONTFORK).and(advise(MmapAdvise::MADV_DONTDUMP)).map_err(exhausted)?;
     // A kernel built without huge pages refuses this; everything still works, more slowly.
     _ = advise(MmapAdvise::MADV_HUGEPAGE);
     Ok(())
