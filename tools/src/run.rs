@@ -1,10 +1,231 @@
-//! `uvm run`.
+//! `uvm run`: starts PEs, and stops them all as soon as one can no longer be waited for.
 
-use std::process::ExitCode;
+#![allow(unsafe_code)]
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::Context;
+use clap::builder::RangedU64ValueParser;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::prctl;
+use nix::sys::signal::{self, SigHandler, SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::{Pid, getpid, getppid};
+use uvm_runtime::team::job::{Job, MAX_PES, Standing};
+
+/// How long PEs have to end by themselves before they are killed.
+const GRACE: Duration = Duration::from_secs(2);
+/// How often the roster is read, in milliseconds. Nothing announces that a PE has joined.
+const TICK: u8 = 100;
 
 #[derive(Debug, clap::Args)]
-pub(crate) struct Args {}
+pub(crate) struct Args {
+    /// How many PEs to start
+    #[arg(short = 'n', long, value_name = "N")]
+    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(1..=MAX_PES as u64))]
+    pes: usize,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+}
 
-pub(crate) fn run(_: &Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("`uvm run` is not written yet")
+pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let mut launcher = Launcher::new(args.pes)?;
+    let status = (0..args.pes)
+        .try_for_each(|pe| launcher.start(&args.command, pe))
+        .and_then(|()| launcher.supervise());
+    if status.is_err() {
+        launcher.stop(Some(Signal::SIGTERM))?;
+    }
+    status.map(ExitCode::from)
+}
+
+struct Launcher {
+    job: Job,
+    signals: SignalFd,
+    /// Each PE's process, and how it ended.
+    pes: Vec<(Pid, Option<ExitStatus>)>,
+}
+
+impl Launcher {
+    fn new(pes: usize) -> anyhow::Result<Self> {
+        // Whatever the PEs leave behind becomes our child, so that it can be found and stopped.
+        prctl::set_child_subreaper(true)?;
+        // SAFETY: this installs no handler. If the signal were ignored, statuses would be lost.
+        unsafe { signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+        let mut watched = SigSet::from(Signal::SIGCHLD);
+        let stopping = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
+        watched.extend(stopping.into_iter().filter(|&signal| !is_ignored(signal)));
+        watched.thread_block()?;
+        let signals =
+            SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        Ok(Self { job: Job::new(pes)?, signals, pes: Vec::new() })
+    }
+
+    fn start(&mut self, words: &[OsString], pe: usize) -> anyhow::Result<()> {
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]).stdin(if pe == 0 { Stdio::inherit() } else { Stdio::null() });
+        self.job.enlist(&mut command, pe);
+        let launcher = getpid();
+        let prepare = move || {
+            SigSet::empty().thread_set_mask()?;
+            prctl::set_pdeathsig(Signal::SIGKILL)?;
+            if getppid() == launcher { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
+        };
+        // SAFETY: it only makes system calls, which are allowed between fork and exec.
+        let child = unsafe { command.pre_exec(prepare) }.spawn();
+        let child = child.with_context(|| format!("cannot start {:?}", words[0]))?;
+        self.pes.push((Pid::from_raw(child.id() as i32), None));
+        Ok(())
+    }
+
+    /// Waits for the job to end, and returns its exit status.
+    fn supervise(&mut self) -> anyhow::Result<u8> {
+        loop {
+            self.reap();
+            // A Ctrl-C reaches the PEs too, and is not their failure.
+            if let Some(signal) = self.interruption()? {
+                self.stop(Some(signal))?;
+                return Ok(128 + signal as u8);
+            }
+            let standings = self.job.standings();
+            for (pe, standing) in standings.iter().enumerate() {
+                if let Standing::Ending(status) = *standing {
+                    if status != 0 {
+                        say(format_args!("PE {pe} ended the job with status {status}"));
+                    }
+                    return self.stop(None).map(|()| status);
+                }
+            }
+            if let Some((pe, status)) = self.deserter(&standings) {
+                let missed = match standings[pe] {
+                    _ if !status.success() => "",
+                    Standing::Absent => " without calling init",
+                    _ => " without calling finalize",
+                };
+                say(format_args!("PE {pe} {}{missed}, so the job stops", describe(status)));
+                return self.stop(Some(Signal::SIGTERM)).map(|()| code(status).max(1));
+            }
+            if self.pes.iter().all(|(_, status)| status.is_some()) {
+                let Some((pe, status)) = self.ended().find(|(_, status)| !status.success()) else {
+                    return Ok(0);
+                };
+                say(format_args!("PE {pe} {}", describe(status)));
+                return self.stop(Some(Signal::SIGTERM)).map(|()| code(status));
+            }
+            self.sleep()?;
+        }
+    }
+
+    fn ended(&self) -> impl Iterator<Item = (usize, ExitStatus)> {
+        self.pes.iter().enumerate().filter_map(|(pe, &(_, status))| Some((pe, status?)))
+    }
+
+    /// A PE that has died, or has exited while others may be waiting for it.
+    fn deserter(&self, standings: &[Standing]) -> Option<(usize, ExitStatus)> {
+        let uses_teams = standings.iter().any(|&standing| standing != Standing::Absent);
+        self.ended().find(|&(pe, status)| match standings[pe] {
+            Standing::Finalized => status.signal().is_some(),
+            _ => uses_teams || !status.success(),
+        })
+    }
+
+    /// Ends the PEs and all that they started. They get `signal`, or without one are told to exit.
+    fn stop(&mut self, signal: Option<Signal>) -> anyhow::Result<()> {
+        match signal {
+            Some(signal) => signal_children(signal),
+            None => self.job.dismiss(),
+        }
+        let deadline = Instant::now() + GRACE;
+        while !self.reap() {
+            if Instant::now() > deadline {
+                signal_children(Signal::SIGKILL);
+            }
+            self.sleep()?;
+            self.interruption()?;
+        }
+        Ok(())
+    }
+
+    /// Collects the children that have ended, and says whether none is left.
+    fn reap(&mut self) -> bool {
+        loop {
+            let mut raw = 0;
+            // SAFETY: `raw` is valid. Unlike `nix`'s, this call copes with real-time signals.
+            let child = match unsafe { libc::waitpid(-1, &mut raw, libc::WNOHANG) } {
+                0 => return false,
+                ..0 => return true,
+                child => Pid::from_raw(child),
+            };
+            if let Some(pe) = self.pes.iter_mut().find(|pe| **pe == (child, None)) {
+                pe.1 = Some(ExitStatus::from_raw(raw));
+            }
+        }
+    }
+
+    /// Takes the signals that have arrived, and returns one that asks us to stop.
+    fn interruption(&mut self) -> anyhow::Result<Option<Signal>> {
+        let mut interruption = None;
+        while let Some(info) = self.signals.read_signal()? {
+            let signal = Signal::try_from(info.ssi_signo as i32)?;
+            interruption = interruption.or((signal != Signal::SIGCHLD).then_some(signal));
+        }
+        Ok(interruption)
+    }
+
+    fn sleep(&self) -> anyhow::Result<()> {
+        match poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], TICK) {
+            Ok(_) | Err(nix::Error::EINTR) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
+
+/// Whether we were started with `signal` ignored, as `nohup` does.
+fn is_ignored(signal: Signal) -> bool {
+    // SAFETY: all zeros is a `sigaction`, and without a new one the call only reads the old.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal as i32, std::ptr::null(), &mut action);
+        action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Signals our own children. Their ids cannot be reused before we reap them.
+fn signal_children(signal: Signal) {
+    let child = |entry: fs::DirEntry| {
+        let pid = entry.file_name().to_str()?.parse().ok()?;
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        // The name, in brackets, is followed by the state and the parent.
+        let stat = String::from_utf8_lossy(&stat);
+        let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
+        (parent.parse() == Ok(std::process::id())).then(|| Pid::from_raw(pid))
+    };
+    for pid in fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child) {
+        _ = signal::kill(pid, signal);
+    }
+}
+
+fn describe(status: ExitStatus) -> String {
+    match status.signal().map(|number| (number, Signal::try_from(number))) {
+        Some((_, Ok(signal))) => format!("was killed by {signal}"),
+        Some((number, _)) => format!("was killed by signal {number}"),
+        None => format!("exited with status {}", code(status)),
+    }
+}
+
+/// The status as a shell reports it.
+fn code(status: ExitStatus) -> u8 {
+    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+}
+
+/// In one write, since the PEs share stderr. If it is closed, they must still be stopped.
+fn say(message: std::fmt::Arguments<'_>) {
+    _ = io::stderr().write_all(format!("uvm: {message}\n").as_bytes());
 }

@@ -164,9 +164,14 @@ impl Space {
 
     /// Takes addresses for `bytes` of ordinary memory, which never faults to us.
     pub(crate) fn take_plain(&self, bytes: usize) -> Result<Span> {
+        self.take_plain_within(self.span, bytes)
+    }
+
+    /// The same, from the highest free addresses in `bounds`.
+    pub(crate) fn take_plain_within(&self, bounds: Span, bytes: usize) -> Result<Span> {
         let count = bytes.div_ceil(CHUNK_SIZE);
         let mut table = self.table.lock();
-        let gap = table.gaps().rfind(|gap| gap.len() >= count);
+        let gap = table.gaps().map(|gap| gap.intersection(bounds)).rfind(|gap| gap.len() >= count);
         let span = Span::new(gap.ok_or_else(|| table.exhausted(count))?.end().before(count), count);
         table.claim(span, || memory::open(span))?;
         if bytes < CHUNK_SIZE {

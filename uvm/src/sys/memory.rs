@@ -1,6 +1,7 @@
 //! Calls that change the address space.
 
 use std::ffi::c_void;
+use std::fs::File;
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 
@@ -39,6 +40,20 @@ unsafe fn map_inaccessible(span: Span, placement: MapFlags) -> Result<(), Errno>
     let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE | placement;
     // SAFETY: the caller vouches for whatever `placement` may replace.
     unsafe { mman::mmap_anonymous(address, length, ProtFlags::PROT_NONE, flags) }?;
+    prepare(span)
+}
+
+/// Replaces whatever is at `span` with a shared mapping of `file`, from its byte `offset` on.
+///
+/// # Safety
+///
+/// As [`reset`].
+pub(crate) unsafe fn map_shared(span: Span, file: &File, offset: usize) -> Result<(), Errno> {
+    let address = NonZeroUsize::new(span.start().address());
+    let length = NonZeroUsize::new(span.bytes()).ok_or(Errno::EINVAL)?;
+    let flags = MapFlags::MAP_SHARED | MapFlags::MAP_FIXED;
+    // SAFETY: passed on to the caller.
+    unsafe { mman::mmap(address, length, READ_WRITE, flags, file, offset as libc::off_t) }?;
     prepare(span)
 }
 

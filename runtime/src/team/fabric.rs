@@ -1,0 +1,134 @@
+//! Choosing the way to each PE.
+//!
+//! | The PE's heap is | Puts and gets are |
+//! |---|---|
+//! | mapped here | copies |
+//! | in this PE's segment, with IPC off | writes and reads of the segment's file |
+//! | elsewhere | messages |
+
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{Ordering, fence};
+
+use super::network::Network;
+use super::round::{Note, PIECE, Round};
+use super::segment::{Segment, unavailable};
+use super::{Source, Target};
+use crate::Result;
+
+#[derive(Debug)]
+pub(super) struct Fabric {
+    pub(super) pe: usize,
+    /// By world rank.
+    pub(super) peers: Vec<Peer>,
+    pub(super) heap: Range<usize>,
+    pub(super) segment: Segment,
+    pub(super) network: Option<Network>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Peer {
+    /// Its place, if it shares this PE's segment.
+    pub(super) place: Option<usize>,
+    /// Where its heap is mapped here.
+    pub(super) window: Option<usize>,
+}
+
+impl Fabric {
+    /// # Safety
+    ///
+    /// As [`Segment::round`].
+    pub(super) unsafe fn round(&self, round: Round<'_>) -> Note {
+        let place = |pe: usize| self.peers[pe].place;
+        match &self.network {
+            Some(network) if round.seats.iter().any(|seat| place(seat.pe).is_none()) => {
+                network.round(round)
+            }
+            // SAFETY: passed on to the caller.
+            _ => unsafe {
+                self.segment.round(round, |pe| place(pe).expect("it shares the segment"))
+            },
+        }
+    }
+
+    /// Where `pe`'s copy of the heap's byte at `address` is mapped here.
+    pub(super) fn address_on(&self, pe: usize, address: usize) -> Option<usize> {
+        let offset = self.heap.contains(&address).then(|| address - self.heap.start)?;
+        Some(self.peers.get(pe)?.window? + offset)
+    }
+
+    fn file_offset(&self, pe: usize, address: usize) -> Option<usize> {
+        let start = self.segment.heap_offset(self.peers[pe].place?, self.heap.len());
+        Some(start + address - self.heap.start)
+    }
+
+    /// Makes `addresses` of this PE's heap read as zero, and gives their memory back.
+    pub(super) fn erase(&self, addresses: &Range<usize>) -> Result<()> {
+        let offset = self.file_offset(self.pe, addresses.start).expect("a PE has a place");
+        self.segment.erase(offset, addresses.len())
+    }
+
+    /// # Safety
+    ///
+    /// As many bytes as `source` has, and at least one, lie in the heap at `address`.
+    pub(super) unsafe fn put(
+        &self,
+        pe: usize,
+        address: usize,
+        source: Source<'_, u8>,
+    ) -> Result<()> {
+        if let Some(address) = self.address_on(pe, address) {
+            // SAFETY: passed on to the caller.
+            unsafe { Target::in_heap(address, source.len()) }.fill(source);
+        } else if let Some(start) = self.file_offset(pe, address) {
+            staged(source.len(), |offset, stage| {
+                Target::from(&mut *stage).fill(source.part(offset, PIECE));
+                self.segment.file().write_all_at(stage, (start + offset) as u64)
+            })?;
+        } else if let Some(network) = &self.network {
+            // SAFETY: passed on to the caller.
+            unsafe { network.put(pe, address, source) };
+        }
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// As many bytes as `target` has, and at least one, lie in the heap at `address`.
+    pub(super) unsafe fn get(
+        &self,
+        pe: usize,
+        address: usize,
+        target: Target<'_, u8>,
+    ) -> Result<()> {
+        if let Some(address) = self.address_on(pe, address) {
+            // SAFETY: passed on to the caller.
+            target.fill(unsafe { Target::in_heap(address, target.len()) }.source());
+        } else if let Some(start) = self.file_offset(pe, address) {
+            staged(target.len(), |offset, stage| {
+                self.segment.file().read_exact_at(stage, (start + offset) as u64)?;
+                target.part(offset, PIECE).fill((&*stage).into());
+                Ok(())
+            })?;
+        } else if let Some(network) = &self.network {
+            // SAFETY: passed on to the caller.
+            unsafe { network.get(pe, address, target) };
+        }
+        Ok(())
+    }
+
+    pub(super) fn quiet(&self) {
+        fence(Ordering::SeqCst);
+        if let Some(network) = &self.network {
+            network.quiet();
+        }
+    }
+}
+
+/// Calls `copy` with the offset of each piece of `len` bytes, and ordinary memory of that piece's
+/// size. A system call could not be given the caller's memory, which may be managed.
+fn staged(len: usize, mut copy: impl FnMut(usize, &mut [u8]) -> std::io::Result<()>) -> Result<()> {
+    let mut stage = vec![0; len.min(PIECE)];
+    let piece = |offset| copy(offset, &mut stage[..PIECE.min(len - offset)]);
+    (0..len).step_by(PIECE).try_for_each(piece).map_err(unavailable)
+}

@@ -1,0 +1,188 @@
+//! Memory that other PEs may be reading or writing, and copying to and from it.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use bytemuck::Pod;
+use crossbeam::atomic::AtomicCell;
+
+use super::Symmetric;
+use crate::{AtomicElement, HostBuffer, Managed};
+
+/// An element of the symmetric heap, which any PE may change at any time.
+///
+/// Loads and stores of integers and floats are atomic. One that races with a put may see a mixture
+/// of old and new bytes, and so may one of any other type.
+#[repr(transparent)]
+pub struct Slot<T>(AtomicCell<T>);
+
+impl<T: Pod> Slot<T> {
+    /// Its value.
+    pub fn load(&self) -> T {
+        self.0.load()
+    }
+
+    /// Sets its value.
+    pub fn store(&self, value: T) {
+        self.0.store(value);
+    }
+
+    /// The same element as an atomic, for updates that race.
+    pub fn atomic(&self) -> &T::Atomic
+    where
+        T: AtomicElement,
+    {
+        // SAFETY: the atomic has the integer's size and alignment, and every access is atomic.
+        unsafe { &*self.0.as_ptr().cast() }
+    }
+}
+
+impl<T: Pod + fmt::Debug> fmt::Debug for Slot<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.load().fmt(f)
+    }
+}
+
+/// Elements that a call reads. Pass `&buffer` or `&buffer[start..end]`, of any kind of memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a, T> {
+    start: *const T,
+    len: usize,
+    _borrow: PhantomData<&'a [T]>,
+}
+
+/// Elements that a call writes. Pass `&mut buffer` or `&mut buffer[start..end]`, or for symmetric
+/// memory the same without `mut`.
+#[derive(Clone, Copy, Debug)]
+pub struct Target<'a, T> {
+    start: *mut T,
+    len: usize,
+    _borrow: PhantomData<&'a [Slot<T>]>,
+}
+
+impl<'a, T: Pod> Source<'a, T> {
+    /// The `len` elements at `start`.
+    ///
+    /// # Safety
+    ///
+    /// They are initialised and stay readable for `'a`.
+    pub unsafe fn from_raw_parts(start: *const T, len: usize) -> Self {
+        Self { start, len, _borrow: PhantomData }
+    }
+
+    pub(super) fn len(self) -> usize {
+        self.len
+    }
+
+    pub(super) fn addresses(self) -> Range<usize> {
+        self.start.addr()..self.start.addr() + self.len * size_of::<T>()
+    }
+
+    pub(super) fn bytes(self) -> Source<'a, u8> {
+        Source { start: self.start.cast(), len: self.len * size_of::<T>(), _borrow: PhantomData }
+    }
+
+    /// Up to `len` elements, from `offset` on.
+    pub(super) fn part(self, offset: usize, len: usize) -> Self {
+        let len = len.min(self.len.saturating_sub(offset));
+        Self { start: self.start.wrapping_add(offset), len, ..self }
+    }
+}
+
+impl<'a, T: Pod> Target<'a, T> {
+    /// The `len` elements at `start`.
+    ///
+    /// # Safety
+    ///
+    /// They are initialised and stay writable for `'a`, and no `&T` refers to them meanwhile.
+    pub unsafe fn from_raw_parts(start: *mut T, len: usize) -> Self {
+        Self { start, len, _borrow: PhantomData }
+    }
+
+    pub(super) fn len(self) -> usize {
+        self.len
+    }
+
+    pub(super) fn source(self) -> Source<'a, T> {
+        Source { start: self.start, len: self.len, _borrow: PhantomData }
+    }
+
+    pub(super) fn bytes(self) -> Target<'a, u8> {
+        Target { start: self.start.cast(), len: self.len * size_of::<T>(), _borrow: PhantomData }
+    }
+
+    /// Up to `len` elements, from `offset` on.
+    pub(super) fn part(self, offset: usize, len: usize) -> Self {
+        let len = self.source().part(offset, len).len;
+        Self { start: self.start.wrapping_add(offset), len, ..self }
+    }
+}
+
+impl Target<'_, u8> {
+    /// The `len` bytes at `address`.
+    ///
+    /// # Safety
+    ///
+    /// They lie in a symmetric heap that this process has mapped.
+    pub(super) unsafe fn in_heap(address: usize, len: usize) -> Self {
+        // SAFETY: heaps stay mapped for life, and safe code reaches them only through slots.
+        unsafe { Self::from_raw_parts(std::ptr::with_exposed_provenance_mut(address), len) }
+    }
+
+    /// Overwrites the start of this with `source`, which may overlap it.
+    pub(super) fn fill(self, source: Source<'_, u8>) {
+        type Copy = unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void;
+        assert!(source.len <= self.len);
+        if source.len > 0 {
+            // SAFETY: both are valid for that many bytes. Others may use them meanwhile, so the
+            // call is hidden from the compiler: it then stands for atomic accesses to each byte.
+            unsafe {
+                let copy = std::ptr::read_volatile(&(libc::memmove as Copy));
+                copy(self.start.cast(), source.start.cast(), source.len);
+            }
+        }
+    }
+}
+
+macro_rules! plain_buffers {
+    ($($buffer:ty $(, $length:ident)?;)*) => {$(
+        impl<'a, T: Pod + Send + Sync $(, const $length: usize)?> From<&'a $buffer>
+            for Source<'a, T>
+        {
+            fn from(buffer: &'a $buffer) -> Self {
+                Self { start: buffer.as_ptr(), len: buffer.len(), _borrow: PhantomData }
+            }
+        }
+
+        impl<'a, T: Pod + Send + Sync $(, const $length: usize)?> From<&'a mut $buffer>
+            for Target<'a, T>
+        {
+            fn from(buffer: &'a mut $buffer) -> Self {
+                Self { len: buffer.len(), start: buffer.as_mut_ptr(), _borrow: PhantomData }
+            }
+        }
+    )*};
+}
+
+plain_buffers!([T]; [T; N], N; Vec<T>; Managed<T>; HostBuffer<'_, T>;);
+
+macro_rules! symmetric_buffers {
+    ($($buffer:ty),*) => {$(
+        impl<'a, T: Pod> From<&'a $buffer> for Target<'a, T> {
+            fn from(slots: &'a $buffer) -> Self {
+                let start = slots[..].as_ptr().cast::<T>().cast_mut();
+                Self { start, len: slots.len(), _borrow: PhantomData }
+            }
+        }
+
+        impl<'a, T: Pod> From<&'a $buffer> for Source<'a, T> {
+            fn from(slots: &'a $buffer) -> Self {
+                Target::from(slots).source()
+            }
+        }
+    )*};
+}
+
+symmetric_buffers!([Slot<T>], Symmetric<T>);

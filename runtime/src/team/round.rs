@@ -1,0 +1,99 @@
+//! The step that every collective is built from.
+//!
+//! In a round, each member of a team hands in a note and up to [`PIECE`] bytes, and waits. The
+//! notes are merged into one, the bytes are folded into one result, and every member gets both. A
+//! note says which call its PE is making, or why it cannot, so members that disagree are told so
+//! instead of hanging or mixing their data.
+
+use std::fmt::{Display, Write};
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Source, Target};
+use crate::{Error, ErrorKind, KIB, Result};
+
+/// The most bytes that move in one round or one message. A multiple of every element's size.
+pub(super) const PIECE: usize = 128 * KIB;
+
+/// Combines the second run of elements into the first, which is as long.
+pub(super) type Fold = fn(&mut [u8], &[u8]);
+
+/// A member of a team: its world rank, and the slot that the team has in its table.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Seat {
+    pub(super) pe: usize,
+    pub(super) slot: usize,
+}
+
+/// One member's part in a round.
+#[derive(Clone, Copy)]
+pub(super) struct Round<'a> {
+    pub(super) seats: &'a [Seat],
+    pub(super) rank: usize,
+    pub(super) note: &'a Note,
+    /// Empty if this member adds nothing.
+    pub(super) input: Source<'a, u8>,
+    /// Written only if the round succeeds.
+    pub(super) output: Target<'a, u8>,
+    pub(super) fold: Fold,
+}
+
+/// A call with its arguments, or a failure.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub(super) struct Note {
+    /// 0 for a call.
+    code: i32,
+    pe: u32,
+    len: u32,
+    text: [u8; 308],
+}
+
+impl Note {
+    pub(super) fn call(pe: usize, call: impl Display) -> Self {
+        let mut note = Self { pe: pe as u32, ..Self::zeroed() };
+        // What does not fit is cut off.
+        _ = write!(note, "{call}");
+        note
+    }
+
+    pub(super) fn failure(pe: usize, error: &Error) -> Self {
+        Self { code: error.code(), ..Self::call(pe, format_args!("on PE {pe}: {error}")) }
+    }
+
+    /// Takes in the note of a later member, and says whether all so far make the same call.
+    pub(super) fn merge(&mut self, other: &Self) -> bool {
+        if self.code == 0 && other.code != 0 {
+            *self = *other;
+        } else if self.code == 0 && self.text != other.text {
+            let [(a, first), (b, second)] = [&*self, other].map(|note| (note.pe, note.text()));
+            let text = format_args!("PE {a} called {first}, but PE {b} called {second}");
+            *self = Self { code: ErrorKind::InvalidValue as i32, ..Self::call(0, text) };
+        }
+        self.code == 0
+    }
+
+    pub(super) fn outcome(&self) -> Result<()> {
+        use ErrorKind::{InvalidOperation, InvalidValue, OutOfHostMemory, OutOfResources};
+        if self.code == 0 {
+            return Ok(());
+        }
+        let mut kinds = [InvalidValue, InvalidOperation, OutOfResources, OutOfHostMemory].iter();
+        let kind = kinds.find(|&&kind| kind as i32 == self.code).unwrap_or(&ErrorKind::Unavailable);
+        Err(kind.error(self.text()))
+    }
+
+    fn text(&self) -> std::borrow::Cow<'_, str> {
+        String::from_utf8_lossy(&self.text[..self.len as usize])
+    }
+}
+
+impl Write for Note {
+    fn write_str(&mut self, text: &str) -> std::fmt::Result {
+        let room = &mut self.text[self.len as usize..];
+        let count = text.len().min(room.len());
+        room[..count].copy_from_slice(&text.as_bytes()[..count]);
+        self.len += count as u32;
+        Ok(())
+    }
+}

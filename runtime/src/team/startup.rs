@@ -1,0 +1,189 @@
+//! Finding the other PEs, and agreeing with them on the symmetric heap.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+
+use bytemuck::{Pod, Zeroable};
+use uvm::window::Window;
+use uvm::{Bytes, fail};
+
+use super::collective::Meeting;
+use super::fabric::{Fabric, Peer};
+use super::job;
+use super::network::Network;
+use super::segment::Segment;
+use super::table::{Group, Ranks, SHARED_SLOT, Table, WORLD_SLOT};
+use crate::{CHUNK_SIZE, ErrorKind, GIB, Result, TIB, parse_size};
+
+const DEFAULT_HEAP_SIZE: usize = GIB;
+
+/// What a PE tells the others about itself.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Card {
+    heap_size: u64,
+    /// The same for PEs that can map each other's heaps, and 0 if IPC is off.
+    node: u64,
+    /// Where its segment can be opened, and what should be found there.
+    process: u64,
+    descriptor: u64,
+    inode: u64,
+}
+
+/// Joins the world. Whatever fails after the PEs have found each other fails on all of them.
+pub(super) fn start() -> Result<(Fabric, Table)> {
+    let mut fabric = connect()?;
+    let (pe, pes) = (fabric.pe, fabric.peers.len());
+    let world = Group::predefined(Ranks::all(pes), pe, WORLD_SLOT);
+
+    let card = Card::new(&fabric);
+    let cards = meet(&fabric, &world).gather(card)?;
+    let size = cards[0].heap_size as usize;
+    if let Some(other) = cards.iter().position(|card| card.heap_size as usize != size) {
+        let theirs = Bytes(cards[other].heap_size as usize);
+        fail!(
+            InvalidValue,
+            "UVM_SYMMETRIC_SIZE is {} on PE 0, but {theirs} on PE {other}",
+            Bytes(size)
+        );
+    }
+    let node = cards[pe].node;
+    let neighbours: Vec<usize> =
+        (0..pes).filter(|&other| other == pe || (node != 0 && cards[other].node == node)).collect();
+
+    if fabric.network.is_some() {
+        let segment = cards[neighbours[0]].open(neighbours[0] == pe, &fabric, neighbours.len());
+        let segment = meet(&fabric, &world).agree(segment)?;
+        fabric.segment = segment;
+        for (place, &neighbour) in neighbours.iter().enumerate() {
+            fabric.peers[neighbour].place = Some(place);
+        }
+    }
+
+    let own = common_window(&meet(&fabric, &world), size)?;
+    let heap = own.address()..own.address() + size;
+    let peers = meet(&fabric, &world).agree(map_heaps(&fabric, own, &neighbours, size))?;
+    (fabric.peers, fabric.heap) = (peers, heap);
+
+    let shared = Ranks::evenly_strided(&neighbours).filter(|_| node != 0);
+    let table = Table::new(world, shared.map(|ranks| Group::predefined(ranks, pe, SHARED_SLOT)));
+    Ok((fabric, table))
+}
+
+fn meet<'a>(fabric: &'a Fabric, world: &'a Group) -> Meeting<'a> {
+    Meeting::new(fabric, world, format_args!("init()"))
+}
+
+/// A fabric that can run rounds, and has no heap yet.
+fn connect() -> Result<Fabric> {
+    let (segment, network, pe, pes) = if let Some((segment, pe)) = job::join()? {
+        let pes = segment.roster().len();
+        (segment, None, pe, pes)
+    } else if let Some((network, pe, pes)) = Network::start()? {
+        (Segment::create(1)?, Some(network), pe, pes)
+    } else {
+        (Segment::create(1)?, None, 0, 1)
+    };
+    let peer = |other| Peer { place: network.is_none().then_some(other), window: None };
+    Ok(Fabric { pe, peers: (0..pes).map(peer).collect(), heap: 0..0, segment, network })
+}
+
+impl Card {
+    fn new(fabric: &Fabric) -> Result<Self> {
+        let heap_size = match setting("UVM_SYMMETRIC_SIZE", parse_heap_size)? {
+            Some(size) => size,
+            None => setting("SHMEM_SYMMETRIC_SIZE", parse_heap_size)?.unwrap_or(DEFAULT_HEAP_SIZE),
+        };
+        let ipc = setting("UVM_IPC", parse_switch)?.unwrap_or(true) && !cfg!(feature = "no-ipc");
+        let mut node = DefaultHasher::new();
+        setting("UVM_NODE", |name| Ok(name.to_owned()))?.hash(&mut node);
+        if fabric.network.is_some() {
+            // Equal for processes that may open each other's descriptors.
+            for name in ["random/boot_id", "hostname"] {
+                fs::read(format!("/proc/sys/kernel/{name}")).ok().hash(&mut node);
+            }
+            (fs::read_link("/proc/self/ns/pid").ok(), nix::unistd::geteuid()).hash(&mut node);
+        }
+        let file = fabric.segment.file();
+        Ok(Self {
+            heap_size: heap_size as u64,
+            node: if ipc { node.finish() | 1 } else { 0 },
+            process: std::process::id().into(),
+            descriptor: file.as_raw_fd() as u64,
+            inode: file.metadata().map_or(0, |metadata| metadata.ino()),
+        })
+    }
+
+    /// Opens this PE's segment, for `places` PEs.
+    fn open(&self, is_own: bool, fabric: &Fabric, places: usize) -> Result<Segment> {
+        let path = format!("/proc/{}/fd/{}", self.process, self.descriptor);
+        let file = match is_own {
+            true => fabric.segment.file().try_clone(),
+            false => fs::metadata(&path).and_then(|found| match found.ino() == self.inode {
+                true => File::options().read(true).write(true).open(&path),
+                false => Err(std::io::Error::other("it is another file")),
+            }),
+        };
+        let file = file.map_err(|error| {
+            ErrorKind::Unavailable.error(format_args!(
+                "opening a neighbour's heap at {path}: {error}. Set UVM_IPC=0 to do without"
+            ))
+        })?;
+        Segment::open(file, places)
+    }
+}
+
+/// Reads the variable `name`. An empty one counts as unset.
+fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+    let text = std::env::var_os(name).filter(|text| !text.is_empty());
+    text.map(|text| parse(text.to_string_lossy().trim()).map_err(|e| e.context(name))).transpose()
+}
+
+fn parse_switch(text: &str) -> Result<bool> {
+    match text {
+        "0" | "1" => Ok(text == "1"),
+        _ => fail!(InvalidValue, "{text:?} is neither 1 (on) nor 0 (off)"),
+    }
+}
+
+fn parse_heap_size(text: &str) -> Result<usize> {
+    match parse_size(text)? {
+        size @ 1..=TIB => Ok(size.next_multiple_of(CHUNK_SIZE)),
+        _ => fail!(InvalidValue, "the symmetric heap can be 1 byte to 1 TiB, not {text}"),
+    }
+}
+
+fn window(size: usize, highest: usize) -> Result<Window> {
+    Window::new(size, highest).map_err(|error| error.context("placing a symmetric heap"))
+}
+
+/// Takes the highest addresses that are free on every PE. Each offers its best, and then goes no
+/// higher than the lowest offer, until the offers are the same.
+fn common_window(meeting: &Meeting<'_>, size: usize) -> Result<Window> {
+    let mut highest = usize::MAX;
+    loop {
+        let offer = window(size, highest);
+        let offers = meeting.extremes(offer.as_ref().map(Window::address).map_err(Clone::clone))?;
+        if offers.start() == offers.end() {
+            return offer;
+        }
+        highest = *offers.start();
+    }
+}
+
+/// Maps this PE's heap at `own`, and its neighbours' wherever there is room.
+fn map_heaps(fabric: &Fabric, own: Window, neighbours: &[usize], size: usize) -> Result<Vec<Peer>> {
+    let (segment, mut peers) = (&fabric.segment, fabric.peers.clone());
+    segment.add_heaps(size)?;
+    let mut map = |pe: usize, window: Window| {
+        let offset = segment.heap_offset(peers[pe].place.expect("a neighbour has a place"), size);
+        window.map(segment.file(), offset).map(|address| peers[pe].window = Some(address))
+    };
+    map(fabric.pe, own)?;
+    for &neighbour in neighbours.iter().filter(|&&neighbour| neighbour != fabric.pe) {
+        map(neighbour, window(size, usize::MAX)?)?;
+    }
+    Ok(peers)
+}
