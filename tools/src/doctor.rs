@@ -82,31 +82,18 @@ impl Report {
     fn examine(device: Device) -> Self {
         let mut report = Self { huge_pages: machine::huge_page_mode(), ..Self::default() };
         report.checks.extend(settings());
-        let build = |device: Device| uvm_benches::builder(device.into(), CAPACITY).build();
         // Threads come first, so that a missing GPU does not hide what else is there.
-        let mut runtime = build(Device::Threads)
-            .map_err(|error| Check::failed("runtime", "it cannot start", &error.into()));
-        if let Ok(threads) = &runtime {
-            report.describe(threads);
-            if device == Device::Cuda {
-                runtime = build(device)
-                    .map_err(|error| Check::failed("gpu", "none can be used", &error.into()));
-            }
+        match build(Device::Threads) {
+            Ok(runtime) => report.describe(&runtime),
+            Err(error) => report.checks.extend([
+                Check::failed("runtime", "it cannot start", &error),
+                huge_pages(report.huge_pages.as_deref(), None),
+            ]),
         }
-        let mut in_huge_pages = None;
-        match runtime {
-            Ok(runtime) => {
-                let failed = |error| Check::failed("migration", "it does not work", &error);
-                let migration = migrate(&runtime).unwrap_or_else(failed);
-                in_huge_pages = probe_huge_pages(&runtime);
-                report.checks.push(migration);
-            }
-            Err(check) => report.checks.push(check),
+        if device == Device::Cuda && report.userfaultfd.is_some() {
+            let missing = |error| vec![Check::failed("gpu", "none can be used", &error)];
+            report.checks.extend(gpu().unwrap_or_else(missing));
         }
-        report.checks.insert(
-            report.checks.len() - 1,
-            huge_pages(report.huge_pages.as_deref(), in_huge_pages),
-        );
         report.ok = report.checks.iter().all(|check| check.status != Status::Failed);
         report
     }
@@ -121,6 +108,8 @@ impl Report {
             userfaultfd(restricted),
             mover(runtime.mover()),
             Check::ok("addresses", range),
+            huge_pages(self.huge_pages.as_deref(), gets_huge_pages(runtime)),
+            migration("migration", runtime),
         ]);
     }
 
@@ -132,11 +121,15 @@ impl Report {
                 Status::Limited => "limited",
                 Status::Failed => "FAILED",
             };
-            writeln!(out, "{status:<9}{name:<13}{detail}")?;
-            remedy.iter().try_for_each(|remedy| writeln!(out, "{:22}-> {remedy}", ""))?;
+            writeln!(out, "{status:<9}{name:<15}{detail}")?;
+            remedy.iter().try_for_each(|remedy| writeln!(out, "{:24}-> {remedy}", ""))?;
         }
         Ok(writeln!(out, "\nuvm {} here.", if self.ok { "works" } else { "does not work" })?)
     }
+}
+
+fn build(device: Device) -> Result<Runtime> {
+    Ok(uvm_benches::builder(device.into(), CAPACITY).build()?)
 }
 
 /// The variables that override programs' settings, if any are set.
@@ -196,13 +189,31 @@ fn huge_pages(mode: Option<&str>, granted: Option<bool>) -> Check {
     }
 }
 
-fn probe_huge_pages(runtime: &Runtime) -> Option<bool> {
+fn gets_huge_pages(runtime: &Runtime) -> Option<bool> {
     let _touched = runtime.alloc_from(&[1u8]).ok()?;
     Some(machine::huge_page_bytes()? > 0)
 }
 
+fn gpu() -> Result<Vec<Check>> {
+    let runtime = build(Device::Cuda)?;
+    let device = runtime.device(0)?;
+    let card = format!("{}, with {} multiprocessors", device.name(), device.workers());
+    let compiler = match device.compile(r#"extern "C" __global__ void nothing() {}"#) {
+        Ok(_) => Check::ok("nvrtc", "CUDA C++ compiles"),
+        Err(error) => Check::limited("nvrtc", "only PTX can be launched", error.to_string()),
+    };
+    Ok(vec![Check::ok("gpu", card), compiler, migration("gpu migration", &runtime)])
+}
+
+fn migration(name: &'static str, runtime: &Runtime) -> Check {
+    match migrate(runtime) {
+        Ok(detail) => Check::ok(name, detail),
+        Err(error) => Check::failed(name, "it does not work", &error),
+    }
+}
+
 /// Sends a buffer to the device and back a few times, and checks every word of it.
-fn migrate(runtime: &Runtime) -> Result<Check> {
+fn migrate(runtime: &Runtime) -> Result<String> {
     let device = runtime.device(0)?;
     let outcome = demo::pingpong(&Demo::new(runtime, &|_| ())?, CAPACITY / 4)?;
     let counters = runtime.counters();
@@ -210,5 +221,5 @@ fn migrate(runtime: &Runtime) -> Result<Check> {
     ensure!(outcome.verified, "data came back changed: report this, with the kernel's version");
     ensure!(there > 0 && back > 0, "nothing moved: report this, with the kernel's version");
     let (name, there, back) = (device.name(), Bytes(there), Bytes(back));
-    Ok(Check::ok("migration", format!("{there} to {name} and {back} back, all of it intact")))
+    Ok(format!("{there} to {name} and {back} back, all of it intact"))
 }

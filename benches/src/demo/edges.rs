@@ -12,6 +12,9 @@ use super::{items_in, text};
 const SOURCE_NAMES: [&str; 3] = ["source", "src", "from"];
 const TARGET_NAMES: [&str; 4] = ["target", "dst", "dest", "to"];
 const NAME_ENDINGS: [&str; 5] = ["", "id", "node", "nodeid", "ination"];
+/// Cells that look like comments. Skipping one would lose its edge unnoticed.
+const SPREADSHEET_ERRORS: [&str; 7] =
+    ["#N/A", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"];
 
 /// A directed graph, with one edge at least. An edge that is listed twice counts twice.
 #[derive(Debug, PartialEq, Eq)]
@@ -105,6 +108,9 @@ struct Reader {
 
 impl Reader {
     fn edge(&mut self, line: &str) -> Result<Option<[u64; 2]>> {
+        if let Some(error) = SPREADSHEET_ERRORS.iter().find(|&error| line.starts_with(error)) {
+            bail!("{error} is a spreadsheet's error, not a node id");
+        }
         let fields = fields(line);
         if fields.is_empty() {
             return Ok(None);
@@ -173,8 +179,14 @@ fn ends_in_header(line: &str, mut names: Vec<&str>) -> [usize; 2] {
 }
 
 fn parse_id(field: &str) -> Result<u64> {
+    // R and NumPy write whole numbers with exponents. From 1e11 on spreadsheets do too, rounded.
+    let scientific = || {
+        let number: f64 = field.parse().ok().filter(|_| field.contains(['e', 'E']))?;
+        (number.fract() == 0.0 && (0.0..1e11).contains(&number)).then_some(number as u64)
+    };
     // A table with a missing value anywhere is saved with all its numbers as decimals.
-    field.strip_suffix(".0").unwrap_or(field).parse().map_err(|_| {
+    let plain = field.strip_suffix(".0").unwrap_or(field).parse().ok();
+    plain.or_else(scientific).ok_or_else(|| {
         anyhow!(
             "{} is not a node id, which is a whole number from 0 to 2^64 - 1; comments start with #",
             quote(field)
@@ -205,6 +217,7 @@ mod tests {
             "\u{feff}30, 7\r7,\tBIG\r",
             "\"node 1\";\"node 2\"\n\"30\";\"7\"\n'7';'BIG';\n",
             "Weight|To Node|from_id\n0,5|7|30\n2|BIG|7\n",
+            "3e+01 7.000000000000000000e+00\n7E0 BIG\n",
             ",a,b\n0,30.0,7.0\n1,7.0,BIG.0\n",
             "\ta\tb\n0\t30\t7\n1\t7\tBIG\n",
             "30 7 {'weight': 3, 'colour': 'red'}\n7 BIG {}\n",
@@ -221,7 +234,7 @@ mod tests {
 
     #[test]
     fn names_the_line_that_it_cannot_read() {
-        let cases: [(&[u8], &str); 13] = [
+        let cases: [(&[u8], &str); 15] = [
             (b"1 2\r\n\r\n# note\r\n3 x\r\n", r#"line 4, "3 x": "x" is not a node id"#),
             (b"1 x\n1 2\n", r#"line 1, "1 x": "x" is not"#),
             (b"-1 -2\n1 2\n", r#"line 1, "-1 -2": "-1" is not"#),
@@ -229,6 +242,8 @@ mod tests {
             (b"1 2\n3\n", r#"line 2, "3": an edge needs two node ids"#),
             (b"1,2,5\n3,,4\n", r#"line 2, "3,,4": an edge needs two node ids"#),
             (b"1 2\n3 4 5\n", r#"line 2, "3 4 5": it has 3 columns"#),
+            (b"1,2\n#N/A,3\n", "line 2, \"#N/A,3\": #N/A is a spreadsheet's error"),
+            (b"1,1.23457E+12\n", r#""1.23457E+12" is not"#),
             (b"1 2.5\n", r#""2.5" is not"#),
             (b"\"1,234\",5\n", "line 1"),
             (b"1 18446744073709551616\n", "from 0 to 2^64 - 1"),

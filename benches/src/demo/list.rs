@@ -6,7 +6,7 @@ use std::ptr;
 
 use anyhow::Result;
 use bytemuck::Zeroable;
-use uvm_runtime::Launch;
+use uvm_runtime::{Launch, Stream};
 
 use super::{Demo, Outcome, items_in};
 
@@ -53,17 +53,12 @@ pub fn list(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
         });
     }
 
-    let time = demo.timed("running the kernel", || {
-        Ok(demo.stream.scope(|s| {
-            s.launch_with(Launch::named("list"), s.lend(&mut heads).tiles(1), |_, head| {
-                let head = &mut head[0];
-                let mut next = head.next;
-                // SAFETY: each pointer is null or to one of `nodes`, which outlive the scope.
-                while let Some(node) = unsafe { next.as_ref() } {
-                    (head.value, next) = (mix(head.value, node.value), node.next);
-                }
-            });
-        })?)
+    // SAFETY: each head leads through its own nodes to null, and they outlive the call.
+    let time = demo.timed("running the kernel", || unsafe {
+        match &demo.gpu {
+            Some(gpu) => gpu.list(&nodes, &mut heads),
+            None => on_threads(&demo.stream, &mut heads),
+        }
     })?;
 
     let digests = heads.iter().map(|head| head.value);
@@ -77,4 +72,20 @@ pub fn list(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
         ..Outcome::default()
     };
     Ok(outcome.with("nodes", len))
+}
+
+/// # Safety
+///
+/// Each head leads through live nodes to null.
+unsafe fn on_threads(stream: &Stream, heads: &mut [Node]) -> Result<()> {
+    Ok(stream.scope(|s| {
+        s.launch_with(Launch::named("list"), s.lend(heads).tiles(1), |_, head| {
+            let head = &mut head[0];
+            let mut next = head.next;
+            // SAFETY: passed on to the caller.
+            while let Some(node) = unsafe { next.as_ref() } {
+                (head.value, next) = (mix(head.value, node.value), node.next);
+            }
+        });
+    })?)
 }

@@ -5,6 +5,7 @@
 //! worked out without migrating anything.
 
 mod edges;
+mod gpu;
 mod lines;
 mod list;
 mod pagerank;
@@ -21,9 +22,10 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value};
 use uvm::{Bytes, machine};
-use uvm_runtime::{Runtime, Stream};
+use uvm_runtime::{DeviceKind, Runtime, Stream};
 
 pub use edges::Graph;
+use gpu::Gpu;
 pub use lines::lines;
 pub use list::list;
 pub use pagerank::pagerank;
@@ -39,13 +41,17 @@ pub struct Demo<'a> {
     pub runtime: &'a Runtime,
     /// A stream on its first device.
     pub stream: Stream,
+    /// The kernels for that device, if it is a GPU.
+    gpu: Option<Gpu>,
     progress: &'a dyn Fn(&str),
 }
 
 impl<'a> Demo<'a> {
     /// Prepares to run workloads on `runtime`. They tell `progress` what they are doing.
     pub fn new(runtime: &'a Runtime, progress: &'a dyn Fn(&str)) -> Result<Self> {
-        Ok(Self { runtime, stream: runtime.stream(0)?, progress })
+        let device = runtime.device(0)?;
+        let gpu = (device.kind() == DeviceKind::Cuda).then(|| Gpu::new(&device)).transpose()?;
+        Ok(Self { runtime, stream: device.stream()?, gpu, progress })
     }
 
     /// Says what is going on.

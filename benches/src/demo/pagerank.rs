@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use serde_json::{Value, json};
-use uvm_runtime::{DeviceKind, Launch, Managed, Runtime};
+use uvm_runtime::{Launch, Managed, Runtime};
 
 use super::{Demo, Graph, Outcome};
 
@@ -50,7 +50,7 @@ impl Links {
 /// Ranks the nodes of `graph`. The result is the id of the best.
 pub fn pagerank(demo: &Demo<'_>, graph: &Graph) -> Result<Outcome> {
     ensure!(
-        demo.stream.device().kind() == DeviceKind::Threads,
+        demo.gpu.is_none(),
         "pagerank's kernels are Rust closures, which a GPU cannot run: use --device threads"
     );
     let nodes = graph.ids.len();

@@ -1,7 +1,9 @@
 //! The host and the device take turns with one buffer, so that all of it moves on every turn.
 
+use std::time::Duration;
+
 use anyhow::Result;
-use uvm_runtime::Launch;
+use uvm_runtime::{Launch, Stream};
 
 use super::{Demo, Outcome, items_in};
 
@@ -22,19 +24,17 @@ pub fn pingpong(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
     let len = items_in(size, size_of::<u64>())?;
     let mut words = demo.runtime.alloc_with(len, |index| index as u64)?;
 
-    let time = (1..=ROUNDS).map(|round| {
-        demo.timed(&format!("running round {round} of {ROUNDS}"), || {
-            demo.stream.scope(|s| {
-                let mut words = s.lend(&mut words);
-                s.launch_with(Launch::named("pingpong"), words.tiles(TILE), |_, tile| {
-                    tile.iter_mut().for_each(|word| *word = device_turn(*word));
-                });
-            })?;
+    let mut time = Duration::ZERO;
+    for round in 1..=ROUNDS {
+        time += demo.timed(&format!("running round {round} of {ROUNDS}"), || {
+            match &demo.gpu {
+                Some(gpu) => gpu.pingpong(&mut words)?,
+                None => on_threads(&demo.stream, &mut words)?,
+            }
             words.iter_mut().for_each(|word| *word = host_turn(*word));
             Ok(())
-        })
-    });
-    let time = time.sum::<Result<_>>()?;
+        })?;
+    }
 
     demo.announce("checking");
     let expected = |first| (0..ROUNDS).fold(first, |word, _| host_turn(device_turn(word)));
@@ -48,4 +48,12 @@ pub fn pingpong(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
         ..Outcome::default()
     };
     Ok(outcome.with("rounds", ROUNDS))
+}
+
+fn on_threads(stream: &Stream, words: &mut [u64]) -> Result<()> {
+    Ok(stream.scope(|s| {
+        s.launch_with(Launch::named("pingpong"), s.lend(words).tiles(TILE), |_, tile| {
+            tile.iter_mut().for_each(|word| *word = device_turn(*word));
+        });
+    })?)
 }

@@ -1,7 +1,7 @@
 //! One pass over two arrays.
 
 use anyhow::Result;
-use uvm_runtime::Launch;
+use uvm_runtime::{Launch, Stream};
 
 use super::{Demo, Outcome, items_in};
 
@@ -23,15 +23,9 @@ pub fn saxpy(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
     let x = demo.runtime.alloc_with(len, first_x)?;
     let mut y = demo.runtime.alloc_with(len, first_y)?;
 
-    let time = demo.timed("running the kernel", || {
-        Ok(demo.stream.scope(|s| {
-            let mut y = s.lend(&mut y);
-            s.launch_with(Launch::named("saxpy"), (&x, y.tiles(TILE)), |group, (x, y)| {
-                for (y, x) in y.iter_mut().zip(&x[group.index() * TILE..]) {
-                    *y += A * x;
-                }
-            });
-        })?)
+    let time = demo.timed("running the kernel", || match &demo.gpu {
+        Some(gpu) => gpu.saxpy(A, &x, &mut y),
+        None => on_threads(&demo.stream, &x, &mut y),
     })?;
 
     demo.announce("checking");
@@ -44,4 +38,14 @@ pub fn saxpy(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
         time,
         ..Outcome::default()
     })
+}
+
+fn on_threads(stream: &Stream, x: &[f32], y: &mut [f32]) -> Result<()> {
+    Ok(stream.scope(|s| {
+        s.launch_with(Launch::named("saxpy"), (x, s.lend(y).tiles(TILE)), |group, (x, y)| {
+            for (y, x) in y.iter_mut().zip(&x[group.index() * TILE..]) {
+                *y += A * x;
+            }
+        });
+    })?)
 }

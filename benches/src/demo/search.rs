@@ -5,12 +5,11 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use memchr::memmem::Finder;
-use uvm_runtime::{Event, KIB, Launch, Reason, Termination};
+use uvm_runtime::{Event, Launch, Reason, Stream, Termination};
 
+use super::text::TILE;
 use super::{Demo, Outcome, Text};
 
-/// The places at which one group tries the needle. It reads on into the next tile to do so.
-pub(super) const TILE: usize = 64 * KIB;
 const NOWHERE: u64 = u64::MAX;
 
 /// Looks for `needle` in `text`. The result is the offset of a match, not always of the first.
@@ -27,8 +26,13 @@ pub fn search(demo: &Demo<'_>, text: Text, needle: &[u8]) -> Result<Outcome> {
         let bytes = windows.bytes();
         let exists = finder.find(bytes).is_some();
         time += demo.timed("running the kernel", || {
-            let event = on_threads(demo, bytes, &finder, &found[0])?;
-            (reason, groups_run) = (event.reason()?, groups_run + event.groups_run()?);
+            let events = match &demo.gpu {
+                Some(gpu) => gpu.search(bytes, needle, &mut found[0])?,
+                None => vec![on_threads(&demo.stream, bytes, &finder, &found[0])?],
+            };
+            for event in events {
+                (reason, groups_run) = (event.reason()?, groups_run + event.groups_run()?);
+            }
             Ok(())
         })?;
         groups_total += bytes.len().div_ceil(TILE);
@@ -55,13 +59,14 @@ pub fn search(demo: &Demo<'_>, text: Text, needle: &[u8]) -> Result<Outcome> {
         .with("groups_total", groups_total))
 }
 
+/// Each group tries the places of its tile, and reads on into the next to do so.
 fn on_threads(
-    demo: &Demo<'_>,
+    stream: &Stream,
     bytes: &[u8],
     finder: &Finder<'_>,
     found: &AtomicU64,
 ) -> Result<Event> {
-    Ok(demo.stream.scope(|s| {
+    Ok(stream.scope(|s| {
         let args = (bytes.len().div_ceil(TILE), bytes);
         s.launch_with(Launch::named("search"), args, |group, ((), bytes)| {
             let start = group.index() * TILE;

@@ -1,9 +1,10 @@
 //! Repeated sweeps over two arrays: the loop that FIFO eviction serves worst.
 
 use std::mem;
+use std::time::Duration;
 
 use anyhow::Result;
-use uvm_runtime::Launch;
+use uvm_runtime::{Launch, Stream};
 
 use super::{Demo, Outcome, items_in};
 
@@ -29,20 +30,14 @@ pub fn stencil(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
     let mut old = demo.runtime.alloc_with(len, first_heat)?;
     let mut new = demo.runtime.zeroed::<f32>(len)?;
 
-    let time = (1..=SWEEPS).map(|sweep| {
-        demo.timed(&format!("running sweep {sweep} of {SWEEPS}"), || {
-            demo.stream.scope(|s| {
-                let mut new = s.lend(&mut new);
-                let args = (&old, new.tiles(TILE));
-                s.launch_with(Launch::named("stencil"), args, |group, (old, new)| {
-                    diffuse(old, group.index() * TILE, new);
-                });
-            })?;
-            mem::swap(&mut old, &mut new);
-            Ok(())
-        })
-    });
-    let time = time.sum::<Result<_>>()?;
+    let mut time = Duration::ZERO;
+    for sweep in 1..=SWEEPS {
+        time += demo.timed(&format!("running sweep {sweep} of {SWEEPS}"), || match &demo.gpu {
+            Some(gpu) => gpu.stencil(&old, &mut new),
+            None => on_threads(&demo.stream, &old, &mut new),
+        })?;
+        mem::swap(&mut old, &mut new);
+    }
 
     demo.announce("checking");
     let size = 2 * size_of_val(&*old);
@@ -55,6 +50,15 @@ pub fn stencil(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
         ..Outcome::default()
     };
     Ok(outcome.with("sweeps", SWEEPS))
+}
+
+fn on_threads(stream: &Stream, old: &[f32], new: &mut [f32]) -> Result<()> {
+    Ok(stream.scope(|s| {
+        let mut new = s.lend(new);
+        s.launch_with(Launch::named("stencil"), (old, new.tiles(TILE)), |group, (old, new)| {
+            diffuse(old, group.index() * TILE, new);
+        });
+    })?)
 }
 
 /// Works out one tile afresh. Only the cells within [`SWEEPS`] of it can have reached it.

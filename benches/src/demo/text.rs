@@ -10,10 +10,12 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use uvm::{Bytes, machine};
-use uvm_runtime::{CHUNK_SIZE, MIB, Managed};
+use uvm_runtime::{CHUNK_SIZE, KIB, MIB, Managed};
 
 use super::Demo;
 
+/// The bytes that one group of a kernel looks at.
+pub(super) const TILE: usize = 64 * KIB;
 /// The window for input that claims to be smaller, as pipes and the files of `/proc` do.
 const WINDOW: usize = 256 * MIB;
 
