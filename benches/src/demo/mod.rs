@@ -13,6 +13,8 @@ mod pingpong;
 mod saxpy;
 mod search;
 mod stencil;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::fmt;

@@ -47,8 +47,8 @@ impl Text {
     }
 
     /// Holds no more than about `window` bytes at once.
-    #[must_use]
-    pub fn with_window(self, window: usize) -> Self {
+    #[cfg(test)]
+    pub(super) fn with_window(self, window: usize) -> Self {
         Self { window, ..self }
     }
 
