@@ -1,0 +1,24 @@
+# The C interface: `make install PREFIX=DIR`, `make header` and the C tests.
+
+PREFIX ?= /usr/local
+# The cargo profile that is installed: release or dev.
+PROFILE ?= release
+# Cargo features of the library and the command, such as mpi.
+FEATURES ?=
+export PREFIX DESTDIR
+
+.PHONY: install header test-c
+TESTS += test-c
+
+install:: libclang
+	$(CARGO) build --locked --profile $(PROFILE) --features '$(FEATURES)' -p uvm-capi -p uvm-tools
+	@runtime/capi/install '$(TARGET)/$(PROFILE:dev=debug)'
+
+# `cargo test` fails while the committed header differs from this.
+header: libclang
+	UVM_WRITE_HEADER=1 $(CARGO) test --locked -p uvm-capi --test header
+
+test-c:
+	@scripts/need pkg-config 'command -v pkg-config' pkg-config pkgconf-pkg-config pkgconf
+	@scripts/need 'A C++ compiler' 'command -v $(CXX)' g++ gcc-c++ gcc
+	MAKE='$(MAKE)' runtime/capi/tests/run

@@ -1,0 +1,165 @@
+//! Reading and writing through the caller's pointers, which need not be aligned.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr;
+
+use uvm::fail;
+use uvm_runtime::{Region, Result};
+
+/// Where a call puts a result.
+pub(crate) struct Output<T> {
+    name: &'static str,
+    start: *mut T,
+    bytes: usize,
+}
+
+impl<T> Output<T> {
+    /// # Safety
+    ///
+    /// Unless it is null, `start` can be written while the result exists.
+    pub(crate) unsafe fn new(name: &'static str, start: *mut T) -> Self {
+        Self { name, start, bytes: size_of::<T>() }
+    }
+
+    /// An output of `bytes` bytes: the caller's `T`, which may be older or newer than ours.
+    ///
+    /// # Safety
+    ///
+    /// As [`new`](Self::new), for that many bytes.
+    pub(crate) unsafe fn sized(name: &'static str, start: *mut T, bytes: usize) -> Self {
+        Self { name, start, bytes }
+    }
+
+    pub(crate) fn is_null(&self) -> bool {
+        self.start.is_null()
+    }
+
+    /// Writes what `compute` returns. It is not called unless that can be done.
+    pub(crate) fn fill(self, compute: impl FnOnce() -> Result<T>) -> Result<()> {
+        self.check()?;
+        self.set(compute()?)
+    }
+
+    /// Writes as much of `value` as the caller has room for, and zeros in the rest of that room.
+    pub(crate) fn set(&self, value: T) -> Result<()> {
+        self.check()?;
+        let (start, known) = (self.start.cast::<u8>(), self.bytes.min(size_of::<T>()));
+        // SAFETY: `start` is not null, so `self.bytes` can be written there.
+        unsafe {
+            start.copy_from_nonoverlapping(ptr::from_ref(&value).cast(), known);
+            start.add(known).write_bytes(0, self.bytes - known);
+        }
+        Ok(())
+    }
+
+    fn check(&self) -> Result<()> {
+        check_pointer(self.name, self.start)?;
+        if self.bytes == size_of::<T>() { Ok(()) } else { check_size::<T>(self.name, self.bytes) }
+    }
+}
+
+/// Refuses a size that no version of the struct `T` has.
+fn check_size<T>(name: &str, bytes: usize) -> Result<()> {
+    const LARGEST: usize = 4096;
+    if !(1..=LARGEST).contains(&bytes) || !bytes.is_multiple_of(align_of::<T>()) {
+        fail!(InvalidValue, "the size of `{name}` is given as {bytes}: use sizeof");
+    }
+    Ok(())
+}
+
+pub(crate) fn check_pointer<T>(name: &str, pointer: *const T) -> Result<()> {
+    if pointer.is_null() {
+        fail!(InvalidValue, "`{name}` is null");
+    }
+    Ok(())
+}
+
+/// The `count` elements at `start`.
+pub(crate) fn region<T>(name: &str, start: *const T, count: usize) -> Result<Region> {
+    check_pointer(name, start)?;
+    let ends = |bytes: &usize| start.addr().saturating_add(*bytes) <= isize::MAX as usize;
+    match count.checked_mul(size_of::<T>()).filter(ends) {
+        Some(bytes) => Ok(Region::new(start, bytes)),
+        None => fail!(InvalidValue, "`{name}` cannot have a length of {count}: that overflows"),
+    }
+}
+
+/// The range that most calls are given as `start` and `bytes`.
+pub(crate) fn range(start: *const c_void, bytes: usize) -> Result<Region> {
+    region("start", start.cast::<u8>(), bytes)
+}
+
+/// Converts each element of an array, and says which one was wrong. An empty array may be null.
+///
+/// # Safety
+///
+/// Unless it is null, `start` points to `count` elements.
+pub(crate) unsafe fn array<T: Copy, U>(
+    name: &str,
+    start: *const T,
+    count: usize,
+    mut convert: impl FnMut(T) -> Result<U>,
+) -> Result<Vec<U>> {
+    if count > 0 {
+        region(name, start, count)?;
+    }
+    let element = |index| {
+        // SAFETY: `start` is not null, and `index` is below `count`.
+        let element = unsafe { start.add(index).read_unaligned() };
+        convert(element).map_err(|error| error.context(format_args!("{name}[{index}]")))
+    };
+    (0..count).map(element).collect()
+}
+
+/// Copies a struct of the caller's, which may be older or newer than ours. Fields that it lacks are
+/// zero, and those that we lack must be.
+///
+/// # Safety
+///
+/// `start` points to a struct whose first field is its size. Any bytes are a valid `T`.
+pub(crate) unsafe fn sized<T>(name: &str, start: *const T) -> Result<T> {
+    // SAFETY: that is its first field.
+    let size = unsafe { start.cast::<usize>().read_unaligned() };
+    check_size::<T>(name, size)?;
+    // SAFETY: the caller's struct has `size` bytes.
+    let mut bytes = unsafe { std::slice::from_raw_parts(start.cast::<u8>(), size) }.to_vec();
+    if bytes.iter().skip(size_of::<T>()).any(|&byte| byte != 0) {
+        fail!(InvalidValue, "`{name}` sets a field that this version of libuvm does not have");
+    }
+    bytes.resize(size_of::<T>(), 0);
+    // SAFETY: there are enough bytes, and any are a `T`.
+    Ok(unsafe { bytes.as_ptr().cast::<T>().read_unaligned() })
+}
+
+/// Copies a string. Bytes that are not UTF-8 are replaced.
+///
+/// # Safety
+///
+/// Unless it is null, `start` points to a string that ends with a NUL.
+pub(crate) unsafe fn text(name: &str, start: *const c_char) -> Result<String> {
+    check_pointer(name, start)?;
+    // SAFETY: it is not null.
+    Ok(unsafe { CStr::from_ptr(start) }.to_string_lossy().into_owned())
+}
+
+/// Writes `values` to the start of an array, if they all fit.
+///
+/// # Safety
+///
+/// Unless it is null, `start` can be written for `capacity` elements.
+pub(crate) unsafe fn fill<T>(
+    name: &str,
+    start: *mut T,
+    capacity: usize,
+    values: impl ExactSizeIterator<Item = T>,
+) -> Result<()> {
+    region(name, start, capacity)?;
+    if values.len() > capacity {
+        fail!(InvalidValue, "`{name}` has room for {capacity}, and there are {}", values.len());
+    }
+    for (index, value) in (0..capacity).zip(values) {
+        // SAFETY: `start` is not null, and `index` is below `capacity`.
+        unsafe { start.add(index).write_unaligned(value) };
+    }
+    Ok(())
+}

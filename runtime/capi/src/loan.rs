@@ -1,0 +1,110 @@
+//! Keeping memory in one place: holds on the host, and loans to a device.
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use uvm_runtime::{Hold, Loan};
+
+use crate::argument::{Output, range};
+use crate::event::uvm_event_t;
+use crate::handle::{Object, get, take};
+use crate::memory::{self, uvm_range_t};
+use crate::runtime::{find_device, uvm_runtime_t};
+use crate::status::{call, call_traced, uvm_status_t};
+use crate::stream::uvm_stream_t;
+
+/// Keeps a range mapped on the host, writable and as the only copy.
+pub type uvm_hold_t = *mut Hold;
+
+impl Object for Hold {
+    const NAME: &str = "uvm_hold_t";
+}
+
+/// Keeps ranges on a device, for work that uvm does not launch itself.
+pub type uvm_loan_t = *mut Loan;
+
+impl Object for Loan {
+    const NAME: &str = "uvm_loan_t";
+}
+
+/// Brings the range to the host and keeps it there, so that system calls can use it. Prefetches
+/// skip it, thread devices reach it in place, and a discard, a loan or a GPU launch is refused.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uvm_hold(
+    runtime: uvm_runtime_t,
+    start: *const c_void,
+    bytes: usize,
+    hold: *mut uvm_hold_t,
+) -> uvm_status_t {
+    // SAFETY: rule 1.
+    let hold = unsafe { Output::new("hold", hold) };
+    call_traced(|| hold.create(|| get(runtime)?.hold(range(start, bytes)?)))
+}
+
+/// Ends the hold.
+#[unsafe(no_mangle)]
+pub extern "C" fn uvm_hold_release(hold: uvm_hold_t) -> uvm_status_t {
+    call(|| take(hold).map(drop))
+}
+
+/// Gives up the handle, and ends the hold when everything queued on `stream` so far has ended, well
+/// or not.
+#[unsafe(no_mangle)]
+pub extern "C" fn uvm_hold_release_after(hold: uvm_hold_t, stream: uvm_stream_t) -> uvm_status_t {
+    call(|| {
+        get(stream)?.release(take(hold)?);
+        Ok(())
+    })
+}
+
+/// Brings `count` ranges to the device and keeps them there. Once this returns, the caller's own
+/// `<<<>>>` kernels and CUDA libraries can use them.
+///
+/// While a range is lent to a GPU, a touch from the host waits for the loan to end. If the thread
+/// that has yet to end it touches the range, the process aborts with a message.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uvm_lend(
+    runtime: uvm_runtime_t,
+    device: c_int,
+    ranges: *const uvm_range_t,
+    count: usize,
+    loan: *mut uvm_loan_t,
+) -> uvm_status_t {
+    // SAFETY: rule 1.
+    let loan = unsafe { Output::new("loan", loan) };
+    let lend = || {
+        // SAFETY: rule 2.
+        let ranges = unsafe { memory::ranges(ranges, count) }?;
+        find_device(runtime, device)?.lend(&ranges)
+    };
+    call_traced(|| loan.create(lend))
+}
+
+/// Ends the loan at once. The work that uses it must have finished.
+#[unsafe(no_mangle)]
+pub extern "C" fn uvm_loan_end(loan: uvm_loan_t) -> uvm_status_t {
+    call(|| take(loan).map(drop))
+}
+
+/// Gives up the handle, and ends the loan once the work queued so far on `cuda_stream` is done. That
+/// is a cudaStream_t of the GPU's primary context, or NULL for the default stream. From now on this
+/// thread may touch the ranges too, and will wait.
+///
+/// Unless it is NULL, `event` ends with the loan, and fails if that work does. On a thread device,
+/// or a GPU that has failed, this fails and the loan ends at once.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uvm_loan_end_after(
+    loan: uvm_loan_t,
+    cuda_stream: *mut c_void,
+    event: *mut uvm_event_t,
+) -> uvm_status_t {
+    // SAFETY: rule 1.
+    let event = unsafe { Output::new("event", event) };
+    call(|| {
+        let loan = Arc::into_inner(take(loan)?).expect("no call shares a loan");
+        // SAFETY: rule 3.
+        let ended = unsafe { loan.end_after(cuda_stream) };
+        // Only now may this thread touch what it lent, where `event` may lie.
+        event.create_if_wanted(|| ended)
+    })
+}
