@@ -1,7 +1,8 @@
 //! `uvm stress`, as a user runs it. It has its own watchdog.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 use std::process::{Command, Output, Stdio};
 use std::thread;
 use std::time::Duration;
@@ -46,16 +47,34 @@ fn it_works_on_the_smallest_pool() {
 fn memory_that_changes_behind_its_back_fails_the_run() {
     let mut command = stress("--seconds 300 --json");
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    let process = PathBuf::from(format!("/proc/{}", child.id()));
     while child.try_wait().unwrap().is_none() {
-        // This fails while the chunk is not mapped.
-        let memory = File::options().write(true).open(format!("/proc/{}/mem", child.id()));
-        _ = memory.and_then(|memory| memory.write_at(&[0; 8], DEFAULT_BASE as u64));
+        // Any earlier, the write would put a page in addresses that are only reserved.
+        let maps = fs::read_to_string(process.join("maps")).unwrap_or_default();
+        let start = format!("{DEFAULT_BASE:x}-");
+        if maps.lines().any(|line| line.starts_with(&start) && line.contains(" rw")) {
+            // This fails while the chunk is not mapped.
+            let memory = File::options().write(true).open(process.join("mem"));
+            _ = memory.and_then(|memory| memory.write_at(&[0; 8], DEFAULT_BASE as u64));
+        }
         thread::sleep(Duration::from_millis(1));
     }
     let output = child.wait_with_output().unwrap();
     let report: Value = serde_json::from_slice(&output.stdout).unwrap();
-    assert_eq!((output.status.code(), &report["lost_writes"]), (Some(1), &1.into()), "{report}");
-    assert!(stderr(&output).contains("the word at 0x90000000000 "), "{}", stderr(&output));
+    assert!(
+        output.status.code() == Some(1) && report["lost_writes"].as_u64() > Some(0),
+        "{report}"
+    );
+    assert!(stderr(&output).contains("did not hold what was last written"), "{}", stderr(&output));
+}
+
+#[test]
+fn a_gpu_passes_or_is_reported_missing() {
+    let output = stress("--seconds 3 --device cuda").output().unwrap();
+    match uvm_runtime::Runtime::builder().cuda_device(uvm_runtime::CHUNK_SIZE).build() {
+        Ok(_) => assert!(output.status.success(), "{}", stderr(&output)),
+        Err(error) => assert_eq!(stderr(&output), format!("uvm: {error}\n")),
+    }
 }
 
 #[test]

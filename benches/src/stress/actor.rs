@@ -14,7 +14,7 @@ use uvm_runtime::{
 };
 
 use super::visit::{PAGES, Visit, WORDS, stamp};
-use super::{BUFFERS, CHUNKS, Shared, Tally};
+use super::{BUFFERS, Shared, Tally};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Step {
@@ -65,7 +65,7 @@ pub(super) struct Actor {
     /// One for each device.
     streams: Vec<Stream>,
     /// How often its words in each shared chunk have been written.
-    versions: [[u64; CHUNKS]; BUFFERS],
+    versions: Vec<Vec<u64>>,
     wrong: Arc<HostBuffer<'static, AtomicU64>>,
     tally: Tally,
 }
@@ -75,7 +75,7 @@ impl Actor {
         let streams = shared.runtime.devices().map(|device| device.stream());
         let streams = streams.collect::<Result<_>>()?;
         let wrong = Arc::new(shared.runtime.host_buffer(PAGES)?);
-        let (versions, tally) = Default::default();
+        let (versions, tally) = (vec![vec![0; shared.chunks]; BUFFERS], Tally::default());
         Ok(Self { shared, index, random, streams, versions, wrong, tally })
     }
 
@@ -113,21 +113,22 @@ impl Actor {
             Step::Lend => {
                 let access = if writes == 0 { Access::Read } else { Access::Write };
                 let first = Region::new(shared.buffers[buffer][words(&chunks)].as_ptr(), 1);
-                unless_held(self.streams[0].device().lend(&[(first, access)]))?;
+                unless_held(self.streams[device].device().lend(&[(first, access)]))?;
             }
             Step::Advise => shared.runtime.advise(region, self.choose_advice(device))?,
             Step::Recycle => self.recycle(device)?,
             Step::Audit => {
-                (0..BUFFERS).try_for_each(|each| self.visit(each, 0..CHUNKS, 0, None))?
+                (0..BUFFERS).try_for_each(|each| self.visit(each, 0..shared.chunks, 0, None))?
             }
         }
         Ok(())
     }
 
-    /// A buffer, and up to three chunks of it.
+    /// A buffer, and up to three chunks of it. Its first few are favoured, so that actors collide.
     fn choose_chunks(&mut self) -> (usize, Range<usize>) {
-        let first = self.random.usize(..CHUNKS);
-        (self.random.usize(..BUFFERS), first..CHUNKS.min(first + self.random.usize(1..=3)))
+        let chunks = if self.random.u8(..3) == 0 { 3 } else { self.shared.chunks };
+        let first = self.random.usize(..chunks);
+        (self.random.usize(..BUFFERS), first..chunks.min(first + self.random.usize(1..=3)))
     }
 
     /// Advice is withdrawn twice as often as it is given, so that most chunks have none.
@@ -173,17 +174,15 @@ impl Actor {
     }
 
     fn launch(&mut self, device: usize, visit: Visit<'_>) -> Result<()> {
-        const GROUPS: usize = 4;
         let access = if visit.writes == 0 { Access::Read } else { Access::Write };
         let mut launch = Launch::named("visit").uses(visit.chunk, access);
         if self.random.bool() {
             launch = launch.only_named();
         }
-        self.streams[device].scope(|scope| {
-            scope.launch_with(launch, GROUPS, move |group, ()| {
-                visit.make((group.index()..PAGES).step_by(GROUPS));
-            });
-        })
+        match &self.shared.gpu_visit {
+            Some(kernel) => visit.make_on_gpu(&self.streams[device], launch, kernel),
+            None => visit.make_on_threads(&self.streams[device], launch),
+        }
     }
 
     fn prefetch(&mut self, device: usize) -> Result<()> {

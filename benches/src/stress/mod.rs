@@ -18,16 +18,13 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, anyhow};
 use serde::Serialize;
+use uvm_runtime::cuda::Function;
 use uvm_runtime::{CHUNK_SIZE, Counters, DeviceKind, Managed, Runtime};
 
 use self::actor::{Actor, Step};
 use self::visit::WORDS;
 
 const BUFFERS: usize = 4;
-/// Chunks in each shared buffer.
-const CHUNKS: usize = 6;
-/// A device holds a third of the shared buffers.
-const CAPACITY: usize = BUFFERS * CHUNKS / 3 * CHUNK_SIZE;
 const TICK: Duration = Duration::from_millis(50);
 /// A step that takes a minute has hung. Counting ticks leaves out time spent suspended.
 const PATIENCE: u32 = 1200;
@@ -67,19 +64,26 @@ pub struct Report {
 struct Shared {
     runtime: Runtime,
     buffers: Vec<Managed<AtomicU64>>,
+    /// Chunks in each buffer.
+    chunks: usize,
+    /// The visit as a kernel, if the device is a GPU.
+    gpu_visit: Option<Function>,
     stop: AtomicBool,
 }
 
 impl Shared {
     fn new(kind: DeviceKind) -> anyhow::Result<Arc<Self>> {
-        let mut builder = crate::builder(kind, CAPACITY);
-        if kind == DeviceKind::Threads {
-            builder = builder.thread_device(CAPACITY);
-        }
-        let runtime = builder.build()?;
+        // A GPU's pool must be this large before it is backed in extents of several chunks.
+        let on_gpu = kind == DeviceKind::Cuda;
+        let chunks = if on_gpu { 48 } else { 6 };
+        let capacity = BUFFERS * chunks / 3 * CHUNK_SIZE;
+        let builder = crate::builder(kind, capacity);
+        let runtime = if on_gpu { builder } else { builder.thread_device(capacity) }.build()?;
+        let load = || runtime.device(0)?.load_ptx(include_str!("visit.ptx"))?.function("visit");
+        let gpu_visit = on_gpu.then(load).transpose()?;
         let buffers =
-            (0..BUFFERS).map(|_| runtime.zeroed(CHUNKS * WORDS)).collect::<Result<_, _>>()?;
-        Ok(Arc::new(Self { runtime, buffers, stop: AtomicBool::new(false) }))
+            (0..BUFFERS).map(|_| runtime.zeroed(chunks * WORDS)).collect::<Result<_, _>>()?;
+        Ok(Arc::new(Self { runtime, buffers, chunks, gpu_visit, stop: AtomicBool::new(false) }))
     }
 }
 

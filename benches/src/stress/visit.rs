@@ -3,7 +3,8 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use uvm_runtime::CHUNK_SIZE;
+use uvm_runtime::cuda::{Function, Geometry, Params};
+use uvm_runtime::{CHUNK_SIZE, Launch, Result, Stream};
 
 /// The words in a chunk.
 pub(super) const WORDS: usize = CHUNK_SIZE / 8;
@@ -53,5 +54,33 @@ impl<'a> Visit<'a> {
                 }
             }
         }
+    }
+
+    pub(super) fn make_on_threads(self, stream: &Stream, launch: Launch) -> Result<()> {
+        const GROUPS: usize = 4;
+        stream.scope(|scope| {
+            scope.launch_with(launch, GROUPS, move |group, ()| {
+                self.make((group.index()..PAGES).step_by(GROUPS));
+            });
+        })
+    }
+
+    /// `kernel` is the one in `visit.cu`, and `launch` names the chunk.
+    #[allow(unsafe_code)]
+    pub(super) fn make_on_gpu(
+        self,
+        stream: &Stream,
+        launch: Launch,
+        kernel: &Function,
+    ) -> Result<()> {
+        let Self { chunk, actor, version, writes, wrong } = self;
+        let params = Params::new().pointer(chunk.as_ptr()).value(actor).value(version);
+        let params = params.value(writes).pointer(wrong.as_ptr());
+        // SAFETY: the parameters are the kernel's. It touches only `wrong` and this actor's words of
+        // `chunk`, which nothing else uses until it has ended.
+        unsafe {
+            stream.launch_cuda(launch.writes(wrong), kernel, Geometry::new(1, PAGES), params)
+        };
+        stream.synchronize()
     }
 }
