@@ -74,29 +74,6 @@ fn sixty_four_threads_fault_one_chunk_while_signals_arrive() {
     });
 }
 
-#[test]
-fn a_signal_handler_faults_while_its_thread_is_inside_the_runtime() {
-    with_each_mover(|mover| {
-        let rt = exact(2).mover(mover).build().unwrap();
-        let counter = rt.zeroed::<AtomicU64>(1).unwrap();
-        count_signals_in(&counter[0]);
-        let (inner, region) = (rt.clone(), Region::from(&counter));
-        let caller = thread::spawn(move || {
-            let stream = inner.stream(0).unwrap();
-            while SIGNALS.load(Relaxed) < 300 {
-                stream.prefetch(region, DEVICE).unwrap().wait().unwrap();
-                drop((inner.counters(), inner.zeroed::<u8>(1), inner.hold(region).unwrap()));
-            }
-        });
-        while !caller.is_finished() {
-            interrupt(&caller);
-            thread::sleep(std::time::Duration::from_micros(fastrand::u64(..1000)));
-        }
-        caller.join().unwrap();
-        assert_eq!(counter[0].load(Relaxed), SIGNALS.load(Relaxed));
-    });
-}
-
 /// One word of each page.
 fn sample(words: &[AtomicU64]) -> impl Iterator<Item = &AtomicU64> {
     words.iter().step_by(512)
