@@ -1,0 +1,165 @@
+//! The least that the product's files need from the files that are not compiled here.
+
+use std::ops::Range;
+
+use crate::stream::Event;
+use crate::{Location, Plain, Result};
+
+pub(crate) mod sys {
+    pub(crate) mod thread {
+        use std::thread::JoinHandle;
+
+        pub(crate) fn spawn(
+            _name: &str,
+            body: impl FnOnce() + Send + 'static,
+        ) -> crate::Result<JoinHandle<()>> {
+            Ok(std::thread::spawn(body))
+        }
+
+        pub(crate) fn forked() -> bool {
+            false
+        }
+
+        pub(crate) fn die(why: &str) -> ! {
+            panic!("{why}")
+        }
+    }
+}
+
+pub(crate) mod device {
+    /// A model has one frame in each location.
+    pub(crate) type Frame = crate::Location;
+}
+
+pub(crate) struct Residency;
+
+impl Residency {
+    pub(crate) fn of(_: impl Iterator<Item = Location>) -> Self {
+        Self
+    }
+}
+
+/// Dropping it writes to its memory, as reusing that would.
+pub(crate) struct Allocation(pub(crate) Plain);
+
+impl Allocation {
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        0..1
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.0.set(u32::MAX);
+    }
+}
+
+pub(crate) struct Engine;
+pub(crate) struct Run;
+
+impl Engine {
+    pub(crate) fn check_process() -> Result<()> {
+        Ok(())
+    }
+
+    pub(crate) fn start_run(&self, _device: usize) -> Run {
+        Run
+    }
+}
+
+pub(crate) struct Shared {
+    pub(crate) engine: Engine,
+}
+
+/// It is its own runtime too.
+pub(crate) struct Device {
+    pub(crate) shared: Shared,
+}
+
+impl Device {
+    pub(crate) const ONLY: Self = Self { shared: Shared { engine: Engine } };
+
+    pub(crate) fn runtime(&self) -> &Self {
+        self
+    }
+
+    pub(crate) fn index(&self) -> usize {
+        0
+    }
+}
+
+pub(crate) mod trace {
+    pub(crate) fn end_kernel(_: Option<()>, _: &super::Event, _: &crate::Result<()>) {}
+}
+
+pub(crate) mod cuda {
+    use super::{Device, Event, Result};
+
+    pub(crate) enum Lane {}
+    pub(crate) enum GpuKernel {}
+
+    impl GpuKernel {
+        pub(crate) fn execute(self, _: &Device, _: &mut Option<Lane>, _: &Event) -> Result<()> {
+            match self {}
+        }
+    }
+}
+
+pub(crate) mod kernel {
+    use std::any::Any;
+
+    use super::{Device, Engine, Event, Result, Run};
+
+    pub(crate) struct Launch;
+
+    impl Launch {
+        pub(crate) fn begin(&mut self, _: &Device) -> Option<()> {
+            None
+        }
+    }
+
+    pub(crate) struct ThreadKernel {
+        pub(crate) launch: Launch,
+        pub(crate) body: Box<dyn Fn() -> Result<()> + Send>,
+    }
+
+    impl ThreadKernel {
+        pub(crate) fn execute(self, _: &Device, _: &mut Run, _: &Event) -> Result<()> {
+            (self.body)()
+        }
+    }
+
+    #[derive(Debug)]
+    pub(crate) struct Control;
+
+    impl Control {
+        pub(crate) fn new(_groups: usize) -> Self {
+            Self
+        }
+
+        pub(crate) fn is_stopped_with_success(&self) -> bool {
+            false
+        }
+
+        pub(crate) fn groups_run(&self) -> usize {
+            0
+        }
+
+        pub(crate) fn groups_total(&self) -> usize {
+            0
+        }
+
+        pub(crate) fn cancel(&self) {}
+    }
+
+    pub(crate) fn become_worker(_: &Engine, _device: usize) -> impl Sized {}
+
+    pub(crate) fn refuse_inside(_call: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// A panic is one of loom's findings, so it goes on.
+    pub(crate) fn panicked(_who: &str, payload: Box<dyn Any + Send>) -> crate::Error {
+        std::panic::resume_unwind(payload)
+    }
+}

@@ -1,0 +1,106 @@
+//! Commands pass from the program to a stream's thread, and their ends pass back through events.
+
+#[allow(dead_code)]
+#[path = "../../../runtime/src/stream/event.rs"]
+mod event;
+#[allow(dead_code)]
+#[path = "../../../runtime/src/stream/queue.rs"]
+mod queue;
+
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+
+pub(crate) use event::{Event, Status};
+use queue::{Queue, Uses, Work};
+
+use crate::kernel::{Launch, ThreadKernel};
+use crate::{Allocation, Device, ErrorKind, Plain, Result};
+
+struct Stream(Arc<Queue>, JoinHandle<()>);
+
+impl Stream {
+    fn new() -> Self {
+        let queue = Arc::new(Queue::default());
+        let served = Arc::clone(&queue);
+        Self(queue, thread::spawn(move || served.serve(&Device::ONLY)))
+    }
+
+    fn launch(&self, body: impl Fn() -> Result<()> + Send + 'static) -> Event {
+        let kernel = ThreadKernel { launch: Launch, body: Box::new(body) };
+        self.0.push(Event::new(), Uses::Anything, Work::Kernel(kernel))
+    }
+
+    /// Launches a kernel that expects `value` to be `expected`, and adds one to it.
+    fn count(&self, value: &Plain, expected: u32) -> Event {
+        let value = value.clone();
+        self.launch(move || {
+            assert_eq!(value.get(), expected);
+            value.add();
+            Ok(())
+        })
+    }
+
+    fn end(self) {
+        self.0.close();
+        self.1.join().unwrap();
+    }
+}
+
+/// What a scope relies on.
+pub(crate) fn commands_run_in_order_and_are_dropped_before_they_end() {
+    let (stream, value, borrowed) = (Stream::new(), Plain::default(), Plain::default());
+    value.set(1);
+    stream.count(&value, 1);
+    stream.count(&value, 2);
+    let captured = Allocation(borrowed.clone());
+    let last = stream.launch(move || Ok(_ = captured.addresses()));
+    last.wait().unwrap();
+    assert_eq!((value.get(), borrowed.get()), (3, u32::MAX));
+    stream.end();
+}
+
+pub(crate) fn a_failure_crosses_streams_and_is_reported_once() {
+    let (first, second, value) = (Stream::new(), Stream::new(), Plain::default());
+    let failed = first.launch(|| Err(ErrorKind::KernelFailed.error("it failed")));
+    first.0.close();
+    second.0.push(Event::new(), Uses::NOTHING, Work::Wait(failed));
+    second.count(&value, 9);
+    let reported = second.0.synchronize();
+    second.count(&value, 0);
+    second.end();
+    assert_eq!((reported.status().code(), value.get()), (ErrorKind::Skipped as i32, 1));
+    first.1.join().unwrap();
+}
+
+/// `Runtime::synchronize` can reach a stream that is being dropped.
+pub(crate) fn synchronising_races_the_end_of_the_stream() {
+    let (stream, value) = (Stream::new(), Plain::default());
+    stream.count(&value, 0);
+    let queue = Arc::clone(&stream.0);
+    let other = thread::spawn(move || {
+        queue.synchronize().wait().unwrap();
+        assert_eq!(value.get(), 1);
+    });
+    stream.end();
+    other.join().unwrap();
+}
+
+pub(crate) fn an_idle_stream_has_ended_its_events() {
+    let (stream, value) = (Stream::new(), Plain::default());
+    let event = stream.count(&value, 0);
+    if stream.0.is_idle() {
+        assert_eq!((event.status(), value.get()), (Status::Complete, 1));
+    }
+    stream.end();
+}
+
+pub(crate) fn a_freed_allocation_outlives_the_command_that_uses_it() {
+    let (stream, memory) = (Stream::new(), Plain::default());
+    let allocation = Arc::new(Allocation(memory.clone()));
+    stream.count(&memory, 0);
+    stream.count(&memory, 1);
+    let last_user = stream.0.keep_while_used(&allocation);
+    last_user.into_iter().for_each(|event| event.wait().unwrap());
+    drop(Arc::into_inner(allocation).expect("the stream has let go of it"));
+    stream.end();
+}
