@@ -67,8 +67,10 @@ impl Condvar {
         }
     }
 
-    pub fn notify_one(&self) {
+    /// The result says that a thread may have been woken. The product ignores it.
+    pub fn notify_one(&self) -> bool {
         self.0.notify_one();
+        true
     }
 
     pub fn notify_all(&self) {
