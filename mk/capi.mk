@@ -5,7 +5,7 @@ PREFIX ?= /usr/local
 PROFILE ?= release
 # Cargo features of the library and the command, such as mpi.
 FEATURES ?=
-export PREFIX DESTDIR
+export PREFIX DESTDIR FEATURES
 
 .PHONY: install header test-c
 TESTS += test-c

@@ -1,8 +1,7 @@
 // Solves Poisson's equation on a square grid by conjugate gradients, with cuBLAS and one kernel.
 //
-//   nvcc -std=c++17 -O2 -arch=native conjugate_gradient.cu -lcublas \
-//        $(pkg-config --cflags --libs uvm) -o conjugate_gradient
-//   ./conjugate_gradient [SIDE]
+//   nvcc -O2 -arch=native conjugate_gradient.cu -lcublas $(pkg-config --cflags --libs uvm)
+//   ./a.out [SIDE]
 //
 // The host builds the system and checks the answer through the pointers that the GPU uses. The
 // program copies nothing between them, and its CUDA code knows nothing of uvm.
