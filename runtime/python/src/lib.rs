@@ -1,1 +1,73 @@
-//! The Python interface of uvm.
+//! `uvm._native`: the runtime, as the Python package beside it sees it.
+//!
+//! This layer knows bytes, and the package adds shapes, dtypes and documentation. Whatever can wait
+//! goes through [`call`], which releases the GIL. Nothing that the runtime owns refers to a Python
+//! object, so its threads never need the GIL.
+
+mod dlpack;
+mod lender;
+mod loan;
+mod memory;
+mod runtime;
+mod stream;
+
+use pyo3::prelude::*;
+use uvm_runtime::trace::{self, Caller};
+use uvm_runtime::{Error, Result};
+
+mod exceptions {
+    pyo3::import_exception!(uvm._errors, Error);
+}
+
+fn raise(error: Error) -> PyErr {
+    exceptions::Error::new_err((error.to_string(), error.code()))
+}
+
+/// Runs `work` without the GIL, and turns its failure into a `uvm.Error`.
+fn call<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    uvm::Engine::check_process().and_then(|()| py.detach(work)).map_err(raise)
+}
+
+/// As [`call`], for a request that a trace should blame on the program's own line.
+fn traced<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    if !trace::is_enabled() {
+        return call(py, work);
+    }
+    let (file, line) = py.import("uvm._caller")?.call_method0("find")?.extract()?;
+    trace::with_caller(Caller::Source { file, line }, || call(py, work))
+}
+
+#[pymodule]
+mod _native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        lender::{Lender, Request},
+        loan::Loan,
+        memory::{Hold, Memory},
+        runtime::{Device, DeviceConfig, Runtime},
+        stream::{Event, Stream},
+    };
+
+    #[pymodule_export]
+    const CHUNK_SIZE: usize = uvm_runtime::CHUNK_SIZE;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn parse_size(text: &str) -> PyResult<usize> {
+        uvm_runtime::parse_size(text).map_err(crate::raise)
+    }
+
+    #[pyfunction]
+    fn format_size(bytes: usize) -> String {
+        uvm::Bytes(bytes).to_string()
+    }
+
+    #[pyfunction]
+    fn check_process() -> PyResult<()> {
+        uvm::Engine::check_process().map_err(crate::raise)
+    }
+}

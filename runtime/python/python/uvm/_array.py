@@ -1,0 +1,116 @@
+"""Arrays: memory with a shape and a dtype."""
+
+import dataclasses
+import math
+from typing import Any, NoReturn, Self
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _dlpack, _native
+from ._errors import Error, ErrorKind
+from ._ledger import Ledger
+
+
+class _Bytes:
+    """The base of a NumPy view, which keeps the memory alive."""
+
+    def __init__(self, memory: _native.Memory, writable: bool) -> None:
+        self._memory = memory
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (memory.size,),
+            "typestr": "|u1",
+            "data": (memory.address, not writable),
+        }
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Array(_dlpack.Producer):
+    """A C-contiguous array in managed or force-host memory. A `Runtime` makes them.
+
+    `numpy.asarray` views it on the host, and `Device.lend` on a device. The memory lasts until the
+    array, its slices, its views and its tensors are all gone.
+    """
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    writable: bool
+    _memory: _native.Memory
+    _ledger: Ledger
+
+    @property
+    def address(self) -> int:
+        """The address of the first element, which is the same on the host and on every device."""
+        return self._memory.address
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the elements together."""
+        return self._memory.size
+
+    @property
+    def is_force_host(self) -> bool:
+        """Whether it stays on the host for life."""
+        return self._memory.is_force_host
+
+    def read_only(self) -> Self:
+        """The same memory, to be viewed or lent for reading only."""
+        return dataclasses.replace(self, writable=False)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("an array with no axes has no length")
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Self:
+        """Consecutive rows, in the same memory."""
+        if not isinstance(rows, slice) or rows.step not in (None, 1):
+            raise TypeError(
+                f"a uvm.Array takes only [start:stop], not {rows!r}: index numpy.asarray(array)"
+            )
+        chosen = range(len(self))[rows]
+        row = math.prod(self.shape[1:]) * self.dtype.itemsize
+        memory = self._memory.part(chosen.start * row, len(chosen) * row)
+        return dataclasses.replace(self, shape=(len(chosen), *self.shape[1:]), _memory=memory)
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        self._prepare_for_host()
+        base = np.asarray(_Bytes(self._memory, self.writable))
+        view: NDArray[Any] = np.ndarray(self.shape, self.dtype, base)
+        return np.asarray(view, dtype, copy=copy)
+
+    def __repr__(self) -> str:
+        # Showing the elements would migrate them.
+        kind = "force-host" if self.is_force_host else "managed"
+        return f"<uvm.Array {self.shape} {self.dtype}, {kind}, at {self.address:#x}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a uvm.Array cannot be pickled or copied: use numpy.array(array)")
+
+    def _export(self, *, versioned: bool) -> object:
+        self._prepare_for_host()
+        return self._capsule(None, None, versioned)
+
+    def _capsule(self, ordinal: int | None, loan: _native.Loan | None, versioned: bool) -> object:
+        code, bits = _dlpack.type_code(self.dtype), 8 * self.dtype.itemsize
+        description = _dlpack.Description(self.shape, code, bits, ordinal, self.writable, versioned)
+        return self._memory.export(description, loan)
+
+    def _prepare_for_host(self) -> None:
+        """Raises an error where a touch would kill the process."""
+        _native.check_process()
+        if not self.is_force_host and self._ledger.is_lent(self._memory):
+            raise Error(
+                "the array is lent to a GPU: leave the `with` block, and delete the tensors that "
+                "were made from it there",
+                ErrorKind.INVALID_OPERATION,
+            )
+        self._ledger.settle(self._memory, self.writable)
+
+
+def memory_of(array: Array) -> _native.Memory:
+    """The memory of an argument that must be an array."""
+    if not isinstance(array, Array):
+        raise TypeError(f"expected a uvm.Array or a slice of one, not {type(array).__name__}")
+    return array._memory

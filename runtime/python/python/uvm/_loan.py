@@ -1,0 +1,42 @@
+"""Lending arrays to a device."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from . import _dlpack, _native
+from ._array import Array, memory_of
+
+
+class Lent(_dlpack.Producer):
+    """An array that is on a device. Pass it to `from_dlpack` of PyTorch, CuPy or another library.
+
+    That gives a CUDA tensor on a GPU and a CPU tensor on a thread device, at the array's address.
+    """
+
+    def __init__(self, array: Array, ordinal: int | None, loan: _native.Loan) -> None:
+        self._array, self._ordinal, self._loan = array, ordinal, loan
+
+    def _export(self, *, versioned: bool) -> object:
+        return self._array._capsule(self._ordinal, self._loan, versioned)
+
+
+@contextlib.contextmanager
+def lend(device: _native.Device, arrays: Sequence[Array]) -> Iterator[tuple[Lent, ...]]:
+    """See `Device.lend`."""
+    ranges = [(memory_of(array), array.writable) for array in arrays]
+    for array in arrays:
+        array._ledger.settle(array._memory, array.writable)
+    ordinal = device.ordinal()
+    loans = list(zip(arrays, device.lend(ranges), strict=True))
+    try:
+        if ordinal is not None:
+            for array, loan in loans:
+                array._ledger.add(array._memory, array.writable, loan)
+        yield tuple(Lent(array, ordinal, loan) for array, loan in loans)
+    finally:
+        for _, loan in loans:
+            loan.close()
+    # A touch of managed memory waits for the GPU by itself. One of force-host memory cannot.
+    for array, loan in loans:
+        if array.is_force_host:
+            loan.settle()

@@ -1,0 +1,5 @@
+"""Inference with a PyTorch model whose weights are larger than the GPU memory they may use."""
+
+from ._offload import Offload, offload
+
+__all__ = ["Offload", "offload"]
