@@ -1,3 +1,4 @@
+import contextlib
 import signal
 
 import ml_dtypes
@@ -11,10 +12,9 @@ from uvm import HOST, MIB
 
 def is_lent(rt, array):
     """Whether a prefetch to the host has to leave `array` on the device."""
-    # A loan to a GPU ends a moment after its last tensor, and the next one waits for that.
-    with rt.device().lend(array):
-        pass
-    array._ledger.settle(array._memory, True)
+    # A loan to a GPU ends a moment after its last tensor. Asking for a view waits for that.
+    with contextlib.suppress(uvm.Error):
+        np.asarray(array)
     rt.stream().prefetch(array, HOST).wait()
     return rt.query(array).bytes_at(0) > 0
 

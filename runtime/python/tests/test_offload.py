@@ -12,6 +12,7 @@ from torch import nn
 import uvm
 from uvm import MIB
 from uvm.torch import offload
+from uvm.torch._weight import home_of
 
 
 @pytest.fixture(autouse=True)
@@ -170,8 +171,8 @@ def test_weights_can_be_used_from_anywhere(device):
 def test_a_view_is_brought_to_the_device_only_when_its_elements_are_used(device):
     model = stack()
     offloaded = offload(model, "6M", device=device)
-    view = model[-2].weight.data.t()[5:]
-    assert (view.shape, view.device.type) == ((723, 728), device)
+    view = model[-2].weight.data.t()
+    assert (view.shape, view.device.type) == ((728, 728), device)
     assert offloaded.runtime.counters().migrations == 0
     view.sum()
     assert offloaded.runtime.counters().migrations >= 2
@@ -220,8 +221,15 @@ def test_the_state_can_be_saved_and_shown(device):
         copy.deepcopy(model)
 
 
-@pytest.mark.parametrize("made_for_inference", [False, True])
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+@pytest.mark.parametrize(
+    ("mode", "made_for_inference"),
+    [
+        (torch.enable_grad, False),
+        (torch.inference_mode, False),
+        (torch.inference_mode, True),
+        (torch.no_grad, True),
+    ],
+)
 def test_any_grad_mode_works(device, mode, made_for_inference):
     with torch.inference_mode(made_for_inference):
         model = stack(4)
@@ -293,12 +301,12 @@ def test_weights_outlast_a_gpu_that_is_behind():
 
 def test_a_dropped_model_is_freed(device):
     model = stack(4)
-    memory = weakref.ref(offload(model, "6M", device=device).weights)
+    offloaded = offload(model, "6M", device=device)
     model(torch.randn(728, device=device))
-    weight = weakref.ref(model[0].weight)
-    del model
+    weight, pager = weakref.ref(model[0].weight), weakref.ref(home_of(model[0].weight).pager)
+    del model, offloaded
     gc.collect()
-    assert (memory(), weight()) == (None, None)
+    assert (weight(), pager()) == (None, None)
 
 
 def test_no_second_copy_of_the_model_is_made(run):

@@ -57,7 +57,7 @@ class View(torch.Tensor):
             with _using(homes, list(_homes(_written(name, args, kwargs)))):
                 return _guard(func(*args, **kwargs), homes)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.detach().clone())
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
