@@ -5,12 +5,14 @@
 //! writes its own there, so the blocks never come back to the host. Heat is an integer, which makes
 //! every sum the same however the plate is cut.
 
+mod gpu;
+
 use std::mem;
 use std::ops::Range;
 
 use anyhow::{Context as _, Result, ensure};
 use uvm_runtime::team::{Config, Context, Op, Sharing, Slot, Symmetric, Team, World};
-use uvm_runtime::{Launch, Managed};
+use uvm_runtime::{DeviceKind, Launch, Managed, Stream};
 
 use crate::demo::{Demo, Outcome, items_in};
 
@@ -107,10 +109,10 @@ impl Block {
         Ok(Team::WORLD.barrier()?)
     }
 
-    fn sweep(&mut self, demo: &Demo<'_>) -> Result<()> {
+    fn sweep_on_threads(&mut self, stream: &Stream) -> Result<()> {
         let (width, height) = (self.across.cells.len(), self.down.cells.len());
         let (halo, rim) = (&self.halo, &self.rim);
-        demo.stream.scope(|s| {
+        stream.scope(|s| {
             let mut new = s.lend(&mut self.new);
             let args = (&self.old, new.tiles(width));
             s.launch_with(Launch::named("halo"), args, move |group, (old, row)| {
@@ -129,7 +131,6 @@ impl Block {
                 note_rim(rim, y, height, row);
             });
         })?;
-        mem::swap(&mut self.old, &mut self.new);
         Ok(())
     }
 
@@ -193,10 +194,18 @@ pub fn halo(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
     let side = items_in(size, 2 * size_of::<u32>())?.isqrt();
     let world = World::init()?;
     let mut block = Block::new(demo, world, side)?;
+    let on_gpu = demo.stream.device().kind() == DeviceKind::Cuda;
+    let kernel = on_gpu.then(|| block.prepare_gpu(&demo.stream)).transpose()?;
 
     let time = (1..=SWEEPS).map(|sweep| {
         demo.timed(&format!("running sweep {sweep} of {SWEEPS}"), || {
-            block.exchange().and_then(|()| block.sweep(demo))
+            block.exchange()?;
+            match &kernel {
+                Some(kernel) => block.sweep_on_gpu(&demo.stream, kernel)?,
+                None => block.sweep_on_threads(&demo.stream)?,
+            }
+            mem::swap(&mut block.old, &mut block.new);
+            Ok(())
         })
     });
     let time = time.sum::<Result<_>>()?;

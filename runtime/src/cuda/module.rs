@@ -55,7 +55,8 @@ impl Device {
         Module::load(self.context()?, c_string("PTX", ptx)?.as_bytes_with_nul())
     }
 
-    /// Compiles and loads a program in CUDA C++, which may include [`uvm_device.cuh`](super::HEADER).
+    /// Compiles and loads a program in CUDA C++, which may include [`uvm_device.cuh`](super::HEADER)
+    /// and [`uvm_team.cuh`](crate::team::HEADER).
     ///
     /// # Errors
     ///

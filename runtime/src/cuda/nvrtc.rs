@@ -25,18 +25,20 @@ pub(super) fn compile(context: &Context, source: &CStr) -> Result<Vec<u8>> {
     }
     let major = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     let minor = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
-    let [header, target] = [HEADER.to_owned(), format!("--gpu-architecture=sm_{major}{minor}")]
+    let target = format!("--gpu-architecture=sm_{major}{minor}");
+    let [device, team, target] = [HEADER, crate::team::HEADER, &target]
         .map(|text| CString::new(text).expect("it has no zero byte"));
 
     let mut raw = ptr::null_mut();
-    let (headers, names) = ([header.as_ptr()], [c"uvm_device.cuh".as_ptr()]);
-    // SAFETY: all are C strings, and each array has the one element that is announced.
+    let (headers, names) =
+        ([device.as_ptr(), team.as_ptr()], [c"uvm_device.cuh".as_ptr(), c"uvm_team.cuh".as_ptr()]);
+    // SAFETY: all are C strings, and each array has as many elements as is announced.
     let created = unsafe {
         rtc::nvrtcCreateProgram(
             &mut raw,
             source.as_ptr(),
             c"kernel.cu".as_ptr(),
-            1,
+            2,
             headers.as_ptr(),
             names.as_ptr(),
         )

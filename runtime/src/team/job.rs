@@ -1,19 +1,19 @@
 //! What `uvm run` and the PEs that it starts tell each other. This is not a stable interface.
 //!
-//! A PE inherits two descriptors, which `UVM_JOB` names. One is the segment, in whose roster it
+//! `UVM_JOB` names two of the launcher's descriptors. One is the segment, in whose roster a PE
 //! records how far it has got. The other is a pipe that only the launcher could write to, so its
 //! end tells the PE to go, even if the launcher was killed.
 
 use std::fs::File;
 use std::io::{self, PipeWriter, Read};
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::fs::MetadataExt;
+use std::os::fd::OwnedFd;
 use std::process::Command;
 use std::sync::atomic::Ordering;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uvm::fail;
 
+use super::descriptor::Descriptor;
 use super::segment::{MAX_PLACES, Segment, unavailable};
 use crate::{ErrorKind, Result};
 
@@ -81,8 +81,8 @@ impl Job {
         let mut ticket = PROTOCOL.to_string();
         for file in [segment.file(), &lifeline] {
             fcntl(file, FcntlArg::F_SETFD(FdFlag::empty())).map_err(unavailable)?;
-            let inode = file.metadata().map_err(unavailable)?.ino();
-            ticket += &format!(",{},{inode}", file.as_raw_fd());
+            let words: [u64; 4] = bytemuck::cast(Descriptor::of(file).map_err(unavailable)?);
+            ticket.extend(words.map(|word| format!(",{word}")));
         }
         Ok(Self { segment, _lifeline: lifeline, holder: Some(writer), ticket })
     }
@@ -110,9 +110,7 @@ pub(super) fn join() -> Result<Option<(Segment, usize)>> {
     let Some(ticket) = std::env::var("UVM_JOB").ok().filter(|text| !text.is_empty()) else {
         return Ok(None);
     };
-    let numbers =
-        |text: &str| text.split(',').map(|n| n.parse().ok()).collect::<Option<Vec<u64>>>();
-    let Some(&[PROTOCOL, file, file_inode, pipe, pipe_inode]) = numbers(&ticket).as_deref() else {
+    let Some([file, pipe]) = read_ticket(&ticket) else {
         fail!(InvalidValue, "UVM_JOB={ticket:?} was not set by this version of `uvm run`");
     };
     let number = |name| std::env::var(name).ok()?.parse::<usize>().ok();
@@ -120,33 +118,26 @@ pub(super) fn join() -> Result<Option<(Segment, usize)>> {
     else {
         fail!(InvalidValue, "UVM_PE and UVM_PES are not as `uvm run` set them");
     };
-    let (file, lifeline) = (inherit(file, file_inode)?, inherit(pipe, pipe_inode)?);
+    let open = |descriptor: Descriptor, writable| {
+        descriptor.open(writable).map_err(|error| {
+            ErrorKind::Unavailable.error(format_args!(
+                "cannot reach the `uvm run` that UVM_JOB names: {error}. Unset it to run alone"
+            ))
+        })
+    };
+    let (file, lifeline) = (open(file, true)?, open(pipe, false)?);
     let segment = Segment::open(file.try_clone().map_err(unavailable)?, pes)?;
     if !Standing::Joined.write(&segment, pe) {
-        fail!(InvalidOperation, "another process has been PE {pe}: give each its own `uvm run`");
+        fail!(InvalidOperation, "another process has been PE {pe}: unset UVM_JOB to run alone");
     }
     let watched = Segment::open(file, pes)?;
     uvm::spawn("uvm-lifeline", move || watch(lifeline, &watched, pe))?;
     Ok(Some((segment, pe)))
 }
 
-/// A copy of the inherited descriptor `number`, which this process's children do not inherit.
-fn inherit(number: u64, inode: u64) -> Result<File> {
-    let gone = || {
-        ErrorKind::Unavailable.error(format_args!(
-            "descriptor {number}, which `uvm run` passed on, was closed before this program \
-             started: keep it open, or unset UVM_JOB to run alone"
-        ))
-    };
-    let number = i32::try_from(number).map_err(|_| gone())?;
-    // SAFETY: it is only duplicated, which fails if it is not open, until it proves to be ours.
-    let original = unsafe { BorrowedFd::borrow_raw(number) };
-    let file = File::from(original.try_clone_to_owned().map_err(|_| gone())?);
-    if !file.metadata().is_ok_and(|metadata| metadata.ino() == inode) {
-        return Err(gone());
-    }
-    fcntl(original, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).map_err(unavailable)?;
-    Ok(file)
+fn read_ticket(ticket: &str) -> Option<[Descriptor; 2]> {
+    let words: Vec<u64> = ticket.split(',').map(|word| word.parse().ok()).collect::<Option<_>>()?;
+    <[u64; 8]>::try_from(words.strip_prefix(&[PROTOCOL])?).ok().map(bytemuck::cast)
 }
 
 /// Ends the process when the launcher lets go of the lifeline.

@@ -36,6 +36,8 @@
 
 mod collective;
 mod context;
+mod cuda;
+mod descriptor;
 mod fabric;
 mod handle;
 mod heap;
@@ -53,6 +55,7 @@ mod world;
 
 pub use collective::{Number, Op};
 pub use context::{Context, Sharing};
+pub use cuda::HEADER;
 pub use handle::{Config, Team};
 pub use heap::Symmetric;
 pub use memory::{Slot, Source, Target};

@@ -1,19 +1,18 @@
 //! Finding the other PEs, and agreeing with them on the symmetric heap.
 
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::MetadataExt;
 
 use bytemuck::{Pod, Zeroable};
 use uvm::window::Window;
-use uvm::{Bytes, fail};
+use uvm::{Bytes, fail, parse_switch, setting};
 
 use super::collective::Meeting;
+use super::descriptor::Descriptor;
 use super::fabric::{Fabric, Peer};
 use super::job;
 use super::network::Network;
-use super::segment::Segment;
+use super::segment::{Segment, unavailable};
 use super::table::{Group, Ranks, SHARED_SLOT, Table, WORLD_SLOT};
 use crate::{CHUNK_SIZE, ErrorKind, GIB, Result, TIB, parse_size};
 
@@ -26,10 +25,7 @@ struct Card {
     heap_size: u64,
     /// The same for PEs that can map each other's heaps, and 0 if IPC is off.
     node: u64,
-    /// Where its segment can be opened, and what should be found there.
-    process: u64,
-    descriptor: u64,
-    inode: u64,
+    segment: Descriptor,
 }
 
 /// Joins the world. Whatever fails after the PEs have found each other fails on all of them.
@@ -54,7 +50,7 @@ pub(super) fn start() -> Result<(Fabric, Table)> {
         (0..pes).filter(|&other| other == pe || (node != 0 && cards[other].node == node)).collect();
 
     if fabric.network.is_some() {
-        let segment = cards[neighbours[0]].open(neighbours[0] == pe, &fabric, neighbours.len());
+        let segment = cards[neighbours[0]].open_segment(neighbours.len());
         let segment = meet(&fabric, &world).agree(segment)?;
         fabric.segment = segment;
         for (place, &neighbour) in neighbours.iter().enumerate() {
@@ -106,45 +102,21 @@ impl Card {
             }
             (fs::read_link("/proc/self/ns/pid").ok(), nix::unistd::geteuid()).hash(&mut node);
         }
-        let file = fabric.segment.file();
         Ok(Self {
             heap_size: heap_size as u64,
             node: if ipc { node.finish() | 1 } else { 0 },
-            process: std::process::id().into(),
-            descriptor: file.as_raw_fd() as u64,
-            inode: file.metadata().map_or(0, |metadata| metadata.ino()),
+            segment: Descriptor::of(fabric.segment.file()).map_err(unavailable)?,
         })
     }
 
     /// Opens this PE's segment, for `places` PEs.
-    fn open(&self, is_own: bool, fabric: &Fabric, places: usize) -> Result<Segment> {
-        let path = format!("/proc/{}/fd/{}", self.process, self.descriptor);
-        let file = match is_own {
-            true => fabric.segment.file().try_clone(),
-            false => fs::metadata(&path).and_then(|found| match found.ino() == self.inode {
-                true => File::options().read(true).write(true).open(&path),
-                false => Err(std::io::Error::other("it is another file")),
-            }),
-        };
-        let file = file.map_err(|error| {
+    fn open_segment(&self, places: usize) -> Result<Segment> {
+        let file = self.segment.open(true).map_err(|error| {
             ErrorKind::Unavailable.error(format_args!(
-                "opening a neighbour's heap at {path}: {error}. Set UVM_IPC=0 to do without"
+                "cannot open a neighbour's heap: {error}. Set UVM_IPC=0 to do without"
             ))
         })?;
         Segment::open(file, places)
-    }
-}
-
-/// Reads the variable `name`. An empty one counts as unset.
-fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
-    let text = std::env::var_os(name).filter(|text| !text.is_empty());
-    text.map(|text| parse(text.to_string_lossy().trim()).map_err(|e| e.context(name))).transpose()
-}
-
-fn parse_switch(text: &str) -> Result<bool> {
-    match text {
-        "0" | "1" => Ok(text == "1"),
-        _ => fail!(InvalidValue, "{text:?} is neither 1 (on) nor 0 (off)"),
     }
 }
 

@@ -130,10 +130,10 @@ impl World {
     /// Ends every PE, and the job, with `status`. One PE calls it, at any time.
     pub fn global_exit(self, status: i32) -> ! {
         if !uvm::forked() {
-            // An exit handler that finalizes must not wait for the others.
-            self.0.users.store(0, Ordering::Relaxed);
             flush_c_streams();
             self.record(Standing::Ending(status as u8));
+            // An exit handler that finalizes must not wait for the others.
+            self.0.users.store(0, Ordering::Relaxed);
             self.fabric().network.iter().for_each(|network| network.abort(status));
         }
         std::process::exit(status)

@@ -10,6 +10,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
+use indicatif::ProgressBar;
 use uvm_benches::demo::{self, Demo, Graph, Outcome, Text};
 use uvm_runtime::{MIB, parse_size};
 
@@ -59,6 +60,8 @@ enum Workload {
     Lines,
     /// Looks for --needle in --input, and stops at a match
     Search,
+    /// A stencil split across the PEs that uvm run or mpirun starts
+    Halo,
 }
 
 impl fmt::Display for Workload {
@@ -77,7 +80,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     args.check()?;
     let runtime = uvm_benches::builder(args.device.into(), args.device_memory).build()?;
     let outcome = {
-        let bar = output::progress();
+        // The PEs of a job share one terminal.
+        let is_first = std::env::var_os("UVM_PE").is_none_or(|pe| pe == "0");
+        let bar = if is_first { output::progress() } else { ProgressBar::hidden() };
         let progress = |doing: &str| bar.set_message(format!("{}: {doing}", args.workload));
         progress("setting up");
         args.dispatch(&Demo::new(&runtime, &progress)?)?
@@ -122,6 +127,7 @@ impl Args {
                 let graph = self.input.as_deref().map_or_else(|| Graph::random(small), Graph::read);
                 demo::pagerank(demo, &graph?)
             }
+            Workload::Halo => uvm_benches::halo::halo(demo, large),
             Workload::Lines => demo::lines(demo, text()?),
             Workload::Search => {
                 let needle = self.needle.as_ref().context("search needs --needle TEXT")?;

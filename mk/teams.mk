@@ -1,0 +1,30 @@
+# Teams: installing uvm-shmem, its C tests, and the builds without IPC and with MPI.
+
+.PHONY: test-shmem test-no-ipc test-mpi lint-mpi c-tools openmpi
+TESTS += test-shmem test-no-ipc test-mpi
+LINTS += lint-mpi
+
+# After the rule that installs libuvm, which has these routines in it.
+install::
+	@FEATURES='$(FEATURES)' runtime/shmem/install
+
+test-shmem: c-tools
+	MAKE='$(MAKE)' runtime/shmem/tests/run
+
+test-no-ipc: libclang
+	$(CARGO) test --locked -p uvm-tools --features no-ipc --test teams
+
+test-mpi: libclang openmpi c-tools
+	$(CARGO) test --locked -p uvm-tools --features mpi --test teams
+	MAKE='$(MAKE)' runtime/shmem/tests/run mpi
+
+lint-mpi: libclang openmpi
+	$(CARGO) clippy --locked -p uvm-runtime -p uvm-tools --features mpi --all-targets -- -D warnings
+
+c-tools:
+	@scripts/need 'pkg-config or a C++ compiler' 'command -v pkg-config && command -v $(CXX)' \
+	  'pkg-config g++' 'pkgconf-pkg-config gcc-c++' 'pkgconf gcc'
+
+openmpi:
+	@scripts/need 'Open MPI' 'mpirun --version && echo "#include <mpi.h>" | mpicc -E -' \
+	  'openmpi-bin libopenmpi-dev' '' openmpi
