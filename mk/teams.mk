@@ -26,5 +26,5 @@ c-tools:
 	  'pkg-config g++' 'pkgconf-pkg-config gcc-c++' 'pkgconf gcc'
 
 openmpi:
-	@scripts/need 'Open MPI' 'mpirun --version && echo "#include <mpi.h>" | mpicc -E -' \
+	@scripts/need 'Open MPI' 'mpirun --version && mpicc -E -include mpi.h -x c /dev/null' \
 	  'openmpi-bin libopenmpi-dev' '' openmpi
