@@ -57,14 +57,22 @@ pub(super) fn open(path: &Path) -> Result<Sink> {
 
 /// An empty file that no other process writes: the one at `path`, or a new one beside it.
 fn claim(path: &Path) -> io::Result<File> {
-    let file = File::options().append(true).create(true).open(path)?;
+    let file = match File::options().append(true).create(true).open(path) {
+        // The parent may have had privileges that this process lacks.
+        Err(error) if path.is_file() => return claim_beside(path).map_err(|_| error),
+        opened => opened?,
+    };
     if !file.metadata()?.is_file() {
         return Ok(file);
     }
     let keep = env::var_os(KEEP).is_some();
-    if !(is_locked_elsewhere(&file) || keep && file.metadata()?.len() > 0) {
-        return file.set_len(0).map(|()| file);
+    if is_locked_elsewhere(&file) || (keep && file.metadata()?.len() > 0) {
+        return claim_beside(path);
     }
+    file.set_len(0).map(|()| file)
+}
+
+fn claim_beside(path: &Path) -> io::Result<File> {
     // A process keeps its id across `exec`, and ids are reused.
     let mut tag = process::id().to_string();
     while fs::exists(sibling(path, &tag))? {

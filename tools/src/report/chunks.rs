@@ -1,0 +1,282 @@
+//! Following the chunks of one allocation, to tell which of their copies were avoidable.
+//!
+//! A trace shows misses and the ranges that launches name, never hits. But a chunk on a device is
+//! parked until one of those reaches it, so a chunk that neither did was surely not used.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
+
+use rangemap::RangeMap;
+use uvm::trace::record::{Answer, Cause, Fault, Migration, Place};
+
+use super::model::CHUNK;
+use super::symbols::SourceId;
+
+/// The position of a record in the trace.
+pub(super) type Turn = u64;
+/// The turn at which a kernel that is still running will have ended.
+pub(super) const ONGOING: Turn = Turn::MAX;
+
+/// A reason why a copy was avoidable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Waste {
+    /// The chunk had been here before, and a fault had taken it away or brought it back.
+    Bounce,
+    /// The chunk came back to the device that had evicted it.
+    Return(Place),
+    /// A fault had to wait for it.
+    Demand(Place),
+    /// It went back to the host as it had come.
+    Unchanged,
+    /// It was prefetched, and went away unused.
+    Unused(Place),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Tally {
+    pub(super) chunks: u64,
+    pub(super) faults: u64,
+    pub(super) time: u64,
+    /// The part of `time` that each line lost.
+    sources: BTreeMap<SourceId, u64>,
+}
+
+impl Tally {
+    pub(super) fn dearest_source(&self) -> Option<SourceId> {
+        self.sources.iter().max_by_key(|&(_, time)| time).map(|(&source, _)| source)
+    }
+
+    fn lose(&mut self, time: u64, source: Option<SourceId>) {
+        self.time = self.time.saturating_add(time);
+        if let Some(lost) = source.map(|source| self.sources.entry(source).or_default()) {
+            *lost = lost.saturating_add(time);
+        }
+    }
+}
+
+/// What findings are made from.
+#[derive(Debug, Default)]
+pub(super) struct Evidence {
+    pub(super) tallies: BTreeMap<Waste, Tally>,
+    /// The most times that any one chunk changed sides, evictions apart.
+    pub(super) most_moves: u32,
+    /// Chunks that went back to the host after a device had, or may have, written them.
+    pub(super) changed: u64,
+    /// Write faults of the host on chunks that had been to a device.
+    pub(super) host_writes: u64,
+}
+
+impl Evidence {
+    pub(super) fn merge(&mut self, other: Self) {
+        for (waste, more) in other.tallies {
+            let tally = self.tally(waste);
+            tally.chunks += more.chunks;
+            tally.faults += more.faults;
+            tally.time = tally.time.saturating_add(more.time);
+            for (source, time) in more.sources {
+                let lost = tally.sources.entry(source).or_default();
+                *lost = lost.saturating_add(time);
+            }
+        }
+        self.most_moves = self.most_moves.max(other.most_moves);
+        self.changed += other.changed;
+        self.host_writes += other.host_writes;
+    }
+
+    fn tally(&mut self, waste: Waste) -> &mut Tally {
+        self.tallies.entry(waste).or_default()
+    }
+
+    fn copy(&mut self, waste: Waste, time: u64, source: Option<SourceId>) {
+        let tally = self.tally(waste);
+        tally.chunks += 1;
+        tally.lose(time, source);
+    }
+}
+
+/// A set of places.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Places(pub(super) u16);
+
+impl Places {
+    pub(super) fn contains(self, place: Place) -> bool {
+        self.with(place, true) == self
+    }
+
+    fn with(self, place: Place, present: bool) -> Self {
+        let bit = 1u16.wrapping_shl((i32::from(place.0) + 1) as u32);
+        Self(if present { self.0 | bit } else { self.0 & !bit })
+    }
+}
+
+/// A chunk's stay on the device that it last went to.
+#[derive(Clone, Copy, Debug)]
+struct Visit {
+    device: Place,
+    since: Turn,
+    sample: Option<u32>,
+    /// If a prefetch brought it, what that took and who asked.
+    prefetch: Option<(u64, Option<SourceId>)>,
+}
+
+#[derive(Debug, Default)]
+struct Chunk {
+    places: Places,
+    visit: Option<Visit>,
+    /// The device that evicted it, and what that took, until it is back there.
+    evicted: Option<(Place, u64)>,
+    moves: u32,
+    moved_by_fault: bool,
+    /// What the stall of the fault that brought it counts towards. That record comes later.
+    blame: [Option<Waste>; 2],
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Chunks {
+    /// By address.
+    chunks: HashMap<u64, Chunk>,
+    /// When each device could last have used each address.
+    used: BTreeMap<Place, RangeMap<u64, Turn>>,
+    /// When any device was last known to write each address.
+    written: RangeMap<u64, Turn>,
+    pub(super) evidence: Evidence,
+}
+
+/// Where a chunk is, and where it would be too if nothing were ever evicted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Whereabouts {
+    pub(super) places: Places,
+    pub(super) wanted: Places,
+}
+
+impl Chunks {
+    pub(super) fn whereabouts(&self, address: u64) -> Whereabouts {
+        self.chunks.get(&address).map_or_else(Whereabouts::default, |chunk| Whereabouts {
+            places: chunk.places,
+            wanted: chunk.evicted.map_or(chunk.places, |(from, _)| chunk.places.with(from, true)),
+        })
+    }
+
+    /// `device` may use the chunks that `addresses` overlaps, until `turn`.
+    pub(super) fn expose(&mut self, device: Place, addresses: Range<u64>, write: bool, turn: Turn) {
+        if device != Place::HOST && !addresses.is_empty() {
+            let chunks = addresses.start - addresses.start % CHUNK..addresses.end;
+            self.used.entry(device).or_default().insert(chunks.clone(), turn);
+            self.written.extend(write.then_some((chunks, turn)));
+        }
+    }
+
+    pub(super) fn fault(&mut self, fault: &Fault, source: SourceId, turn: Turn) {
+        let address = fault.address - fault.address % CHUNK;
+        self.expose(fault.side, fault.window.0..fault.window.1, false, turn);
+        if fault.write && self.written.get(&address) != Some(&ONGOING) {
+            self.expose(fault.side, address..address.saturating_add(CHUNK), true, turn);
+        }
+        let Some(chunk) = self.chunks.get(&address) else { return };
+        let rewrites = fault.write && fault.side == Place::HOST && chunk.moves > 0;
+        self.evidence.host_writes += u64::from(rewrites);
+        let blame = match fault.answer {
+            Answer::Fetched | Answer::Joined => chunk.blame,
+            Answer::Guarded => [Some(Waste::Return(fault.side)), None],
+            Answer::Remapped | Answer::InPlace => [None; 2],
+        };
+        for waste in blame.into_iter().flatten() {
+            let tally = self.evidence.tally(waste);
+            tally.faults += 1;
+            tally.lose(fault.stall, Some(source));
+        }
+    }
+
+    pub(super) fn populate(&mut self, address: u64, to: Place) {
+        let places = Places::default().with(to, true);
+        self.chunks.insert(address, Chunk { places, ..Chunk::default() });
+    }
+
+    /// `source` is the line of the request, unless that is a fault.
+    pub(super) fn migrate(&mut self, migration: &Migration, source: Option<SourceId>, turn: Turn) {
+        let Migration { address, from, to, cause, duration, sample, .. } = *migration;
+        if !migration.duplicate {
+            self.depart(migration, source);
+        }
+        let chunk = self.chunks.entry(address).or_default();
+        chunk.places = chunk.places.with(to, true).with(from, migration.duplicate);
+        if cause == Cause::Eviction {
+            (chunk.evicted, chunk.blame) = (Some((from, duration)), [None; 2]);
+            return;
+        }
+        if to != Place::HOST {
+            let prefetch = (cause == Cause::Prefetch).then_some((duration, source));
+            chunk.visit = Some(Visit { device: to, since: turn, sample, prefetch });
+        }
+
+        let by_fault = cause == Cause::Fault;
+        let eviction = chunk.evicted.take().filter(|&(device, _)| device == to);
+        let wastes = if eviction.is_some() {
+            [Some(Waste::Return(to)), None]
+        } else {
+            chunk.moves = chunk.moves.saturating_add(1);
+            let unplanned = std::mem::replace(&mut chunk.moved_by_fault, by_fault) || by_fault;
+            let bounce = unplanned && chunk.moves > 2;
+            if bounce {
+                self.evidence.most_moves = self.evidence.most_moves.max(chunk.moves);
+            }
+            [bounce.then_some(Waste::Bounce), by_fault.then_some(Waste::Demand(to))]
+        };
+        // A fault's stall covers its copies and its evictions.
+        let time = duration.saturating_add(eviction.map_or(0, |(_, time)| time));
+        for waste in wastes.into_iter().flatten() {
+            self.evidence.copy(waste, if by_fault { 0 } else { time }, source);
+        }
+        chunk.blame = if by_fault { wastes } else { [None; 2] };
+    }
+
+    pub(super) fn release(&mut self, address: u64, from: Place, evicted: bool) {
+        if let Some(visit) = self.end_visit(address, from) {
+            self.blame_if_unused(address, visit, 0);
+        }
+        if let Some(chunk) = self.chunks.get_mut(&address) {
+            chunk.places = chunk.places.with(from, false);
+            if evicted {
+                chunk.evicted = Some((from, 0));
+            } else if chunk.places == Places::default() {
+                *chunk = Chunk::default();
+            }
+        }
+    }
+
+    /// The program has ended, so what it has not used yet it never will.
+    pub(super) fn end(&mut self) {
+        let visits = self.chunks.iter_mut().filter_map(|(&at, it)| Some((at, it.visit.take()?)));
+        for (address, visit) in visits.collect::<Vec<_>>() {
+            self.blame_if_unused(address, visit, 0);
+        }
+    }
+
+    fn depart(&mut self, migration: &Migration, source: Option<SourceId>) {
+        let Migration { address, from, to, duration, sample, .. } = *migration;
+        let Some(visit) = self.end_visit(address, from) else { return };
+        if self.blame_if_unused(address, visit, duration) || to != Place::HOST {
+            return;
+        }
+        let written = self.written.get(&address).is_some_and(|&turn| turn >= visit.since);
+        if written || sample.is_none() || sample != visit.sample {
+            self.evidence.changed += 1;
+        } else {
+            self.evidence.copy(Waste::Unchanged, duration, source);
+        }
+    }
+
+    fn end_visit(&mut self, address: u64, device: Place) -> Option<Visit> {
+        self.chunks.get_mut(&address)?.visit.take_if(|visit| visit.device == device)
+    }
+
+    /// Says whether `visit`, whose end took `leaving`, was a prefetch that nothing used.
+    fn blame_if_unused(&mut self, address: u64, visit: Visit, leaving: u64) -> bool {
+        let last_use = self.used.get(&visit.device).and_then(|used| used.get(&address));
+        let unused = visit.prefetch.filter(|_| last_use.is_none_or(|&turn| turn < visit.since));
+        if let Some((time, source)) = unused {
+            self.evidence.copy(Waste::Unused(visit.device), time.saturating_add(leaving), source);
+        }
+        unused.is_some()
+    }
+}

@@ -1,0 +1,210 @@
+//! Turning a buffer's avoidable copies into findings, each with the call that would fix it.
+
+use uvm::trace::record::Place;
+
+use super::chunks::{Evidence, Tally, Waste};
+use super::model::{Buffer, CHUNK, Finding};
+use super::replay::Pool;
+use super::symbols::{Language, Sources};
+use super::text::{count, size};
+
+/// Fewer avoidable copies than this are not worth changing a program for.
+const ENOUGH_CHUNKS: u64 = 4;
+/// The moves of one chunk that make a ping-pong: there, back, there, back and there again.
+const ENOUGH_MOVES: u32 = 5;
+
+/// All that is known of one buffer.
+pub(super) struct Case<'a> {
+    pub(super) buffer: &'a Buffer,
+    pub(super) evidence: &'a Evidence,
+    /// That of the line that allocated it.
+    pub(super) language: Language,
+    /// The devices of its runtime.
+    pub(super) pools: &'a [Pool],
+    pub(super) sources: &'a Sources,
+}
+
+impl Case<'_> {
+    pub(super) fn findings(&self) -> Vec<Finding> {
+        let Evidence { tallies, most_moves, changed, host_writes } = self.evidence;
+        let enough = |waste| tallies.get(&waste).filter(|tally| tally.chunks >= ENOUGH_CHUNKS);
+        let read_only = enough(Waste::Unchanged).is_some_and(|tally| tally.chunks > *changed);
+        // If neither side writes, copies are a better cure than staying on the host.
+        let bouncing = *most_moves >= ENOUGH_MOVES && !(read_only && *host_writes == 0);
+
+        let finding = |(&waste, tally): (&Waste, &Tally)| {
+            let (kind, (evidence, advice)) = match waste {
+                Waste::Bounce if bouncing => ("ping-pong", self.ping_pong(tally)),
+                _ if enough(waste).is_none() => return None,
+                Waste::Return(device) => ("capacity-thrash", self.thrash(device, tally)),
+                Waste::Unchanged if read_only => ("read-only-copied-back", self.read_only(tally)),
+                Waste::Unused(device) => ("wasted-prefetch", self.wasted(device, tally)),
+                // A prefetch would only bring forward copies that should not be made at all.
+                Waste::Demand(to) if *most_moves < ENOUGH_MOVES => {
+                    if enough(Waste::Return(to)).is_some() || (read_only && to == Place::HOST) {
+                        return None;
+                    }
+                    ("missing-prefetch", self.missing_prefetch(to, tally))
+                }
+                _ => return None,
+            };
+            Some(Finding {
+                kind,
+                buffer: self.buffer.name.clone(),
+                time_lost_ns: tally.time,
+                bytes: tally.chunks * CHUNK,
+                source: self.source(tally),
+                evidence,
+                advice,
+            })
+        };
+        tallies.iter().filter_map(finding).collect()
+    }
+
+    fn ping_pong(&self, tally: &Tally) -> (String, String) {
+        let evidence = format!(
+            "The two sides keep taking it from each other: a chunk changed sides {} times, and {} \
+             was copied after the first round trip{}.",
+            self.evidence.most_moves,
+            copied(tally),
+            self.waiting(tally)
+        );
+        let call = self.call(
+            "rt.host_buffer(len)",
+            "uvm_buffer_create(rt, UVM_MEM_FORCE_HOST, size, NULL, &{})",
+            "rt.empty(shape, dtype, force_host=True)",
+        );
+        let advice = format!(
+            "Allocate it force-host, where both sides reach it without copies: {call}. If the host \
+             needs only a small part, such as a flag or a sum, do so for that part alone."
+        );
+        (evidence, advice)
+    }
+
+    fn thrash(&self, device: Place, tally: &Tally) -> (String, String) {
+        let Pool { capacity, most_wanted, .. } = self.pool(device);
+        let (at, needed) = (device.location(), most_wanted * CHUNK);
+        let evidence = format!(
+            "{} was evicted from {at} and then brought back{}. The device holds {}, and the \
+             program uses up to {} there.",
+            copied(tally),
+            self.waiting(tally),
+            size(capacity),
+            size(needed)
+        );
+        let mib = needed >> 20;
+        let call = match self.language {
+            Language::Rust => format!("`{}_device({mib} * MIB)` or ", self.pool(device).builder()),
+            Language::C | Language::Python => String::new(),
+        };
+        let mut advice = format!(
+            "Give the device {}: {call}`UVM_DEVICE_MEMORY={mib}M`. If there is not that much, \
+             finish all passes over a part that fits before going on to the next.",
+            size(needed)
+        );
+        if self.pool(device).fifo {
+            advice +=
+                " `UVM_EVICTION=adaptive` also keeps more of a repeated sweep than fifo does.";
+        }
+        (evidence, advice)
+    }
+
+    fn missing_prefetch(&self, to: Place, tally: &Tally) -> (String, String) {
+        let (at, number) = (name(to), to.0);
+        let evidence = format!("{} came to {at} on demand{}.", copied(tally), self.waiting(tally));
+        let [rust, c, python] = match to {
+            Place::HOST => ["Location::Host".into(), "uvm_host()".into(), "\"host\"".into()],
+            _ => [
+                format!("Location::Device({number})"),
+                format!("uvm_device({number})"),
+                number.to_string(),
+            ],
+        };
+        let call = self.call(
+            &format!("stream.prefetch(&{{}}, {rust})"),
+            &format!("uvm_prefetch({{}}, size, {c}, stream)"),
+            &format!("stream.prefetch({{}}, {python})"),
+        );
+        let when = match to {
+            Place::HOST => "after the last kernel that uses it, and wait for the stream",
+            _ if self.buffer.bytes > self.pool(to).capacity => {
+                "for one part that fits the device at a time, before the kernel that uses that part"
+            }
+            _ => "before the first kernel that uses it",
+        };
+        (evidence, format!("Queue {call} {when}."))
+    }
+
+    fn read_only(&self, tally: &Tally) -> (String, String) {
+        let evidence = format!(
+            "{} was copied back to the host, although no launch, fault or sample of its bytes \
+             showed a write on the device.",
+            copied(tally)
+        );
+        let call = self.call(
+            "rt.advise(&{}, Advice::ReadMostly)",
+            "uvm_advise(rt, {}, size, UVM_ADVISE_SET_READ_MOSTLY, uvm_host())",
+            "rt.advise({}, read_mostly=True)",
+        );
+        (evidence, format!("Once it is filled, call {call}, so that the host keeps its copy."))
+    }
+
+    fn wasted(&self, device: Place, tally: &Tally) -> (String, String) {
+        let by = self.source(tally).map(|line| format!(" by {line}")).unwrap_or_default();
+        let evidence = format!(
+            "{} was prefetched to {}{by}, and no kernel used it while it was there.",
+            copied(tally),
+            name(device)
+        );
+        let call = self.call(
+            &format!("stream.prefetch(&{{}}[used], Location::Device({}))", device.0),
+            &format!("uvm_prefetch({{}} + first, used, uvm_device({}), stream)", device.0),
+            &format!("stream.prefetch({{}}[used], {})", device.0),
+        );
+        let advice = format!(
+            "Remove that prefetch, or queue it just before the kernel and for the part that the \
+             kernel uses: {call}."
+        );
+        (evidence, advice)
+    }
+
+    fn pool(&self, device: Place) -> Pool {
+        let index = usize::try_from(device.0).ok();
+        index.and_then(|index| self.pools.get(index)).copied().unwrap_or_default()
+    }
+
+    fn source(&self, tally: &Tally) -> Option<String> {
+        tally.dearest_source().map(|source| self.sources[source].label.clone())
+    }
+
+    /// A clause about the faults that waited.
+    fn waiting(&self, tally: &Tally) -> String {
+        match self.source(tally).filter(|_| tally.faults > 0) {
+            Some(line) => {
+                format!(", while {} waited, longest at {line}", count(tally.faults, "fault"))
+            }
+            None => String::new(),
+        }
+    }
+
+    /// The call in the buffer's language, with a variable for the buffer in place of `{}`.
+    fn call(&self, rust: &str, c: &str, python: &str) -> String {
+        let name = &self.buffer.name;
+        let is_variable = name.starts_with(char::is_alphabetic)
+            && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+        let call = match self.language {
+            Language::Rust => rust,
+            Language::C => c,
+            Language::Python => python,
+        };
+        format!("`{}`", call.replace("{}", if is_variable { name } else { "buffer" }))
+    }
+}
+
+fn copied(tally: &Tally) -> String {
+    size(tally.chunks * CHUNK)
+}
+
+fn name(place: Place) -> String {
+    if place == Place::HOST { "the host".into() } else { place.location().to_string() }
+}

@@ -1,0 +1,183 @@
+//! The report. Its fields are the keys of `--json`, and are kept as they are.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::AddAssign;
+
+use serde::Serialize;
+use uvm::trace::record::{Answer, Fault, Place};
+
+pub(super) const CHUNK: u64 = uvm::CHUNK_SIZE as u64;
+
+#[derive(Debug, Serialize)]
+pub(super) struct Report {
+    pub(super) program: String,
+    pub(super) pid: u32,
+    pub(super) duration_ns: u64,
+    pub(super) complete: bool,
+    pub(super) dropped_records: u64,
+    pub(super) warnings: Vec<String>,
+    pub(super) totals: Totals,
+    pub(super) stalls: Stalls,
+    pub(super) findings: Vec<Finding>,
+    pub(super) buffers: Vec<Buffer>,
+    pub(super) kernels: Vec<Kernel>,
+    pub(super) lines: Vec<Line>,
+    pub(super) longest_stalls: Vec<Stall>,
+}
+
+/// As [`uvm::Counters`], over all the runtimes.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Totals {
+    pub(super) faults: u64,
+    pub(super) device_faults: u64,
+    pub(super) remap_faults: u64,
+    pub(super) in_place_faults: u64,
+    pub(super) thrash_faults: u64,
+    pub(super) migrations: u64,
+    pub(super) bytes_to_device: u64,
+    pub(super) bytes_between_devices: u64,
+    pub(super) bytes_to_host: u64,
+    pub(super) evictions: u64,
+    pub(super) peak_device_bytes: u64,
+}
+
+impl Totals {
+    pub(super) fn fault(&mut self, fault: &Fault) {
+        self.faults += 1;
+        self.device_faults += u64::from(fault.side != Place::HOST);
+        self.remap_faults += u64::from(fault.answer == Answer::Remapped);
+        self.in_place_faults +=
+            u64::from(matches!(fault.answer, Answer::InPlace | Answer::Guarded));
+        self.thrash_faults += u64::from(fault.answer == Answer::Guarded);
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Stalls {
+    pub(super) total_ns: u64,
+    pub(super) p50_ns: u64,
+    pub(super) p90_ns: u64,
+    pub(super) p99_ns: u64,
+    pub(super) max_ns: u64,
+}
+
+impl Stalls {
+    pub(super) fn of(mut stalls: Vec<u64>) -> Self {
+        stalls.sort_unstable();
+        let rank = |percent: usize| (stalls.len() * percent).div_ceil(100).saturating_sub(1);
+        let [p50_ns, p90_ns, p99_ns, max_ns] =
+            [50, 90, 99, 100].map(|percent| stalls.get(rank(percent)).copied().unwrap_or(0));
+        let total_ns = stalls.iter().copied().fold(0, u64::saturating_add);
+        Self { total_ns, p50_ns, p90_ns, p99_ns, max_ns }
+    }
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Finding {
+    pub(super) kind: &'static str,
+    pub(super) buffer: String,
+    pub(super) time_lost_ns: u64,
+    /// Copied for nothing, or too late.
+    pub(super) bytes: u64,
+    /// The source line that lost the most time to it.
+    pub(super) source: Option<String>,
+    pub(super) evidence: String,
+    pub(super) advice: String,
+}
+
+/// What a buffer, a kernel or a source line cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub(super) struct Paging {
+    pub(super) faults: u64,
+    pub(super) stall_ns: u64,
+    pub(super) bytes_to_device: u64,
+    pub(super) bytes_to_host: u64,
+    /// Of a buffer, those that it suffered. Otherwise those that it caused.
+    pub(super) evictions: u64,
+}
+
+impl Paging {
+    /// Sorts the dearest first.
+    pub(super) fn rank(self) -> impl Ord {
+        Reverse((self.stall_ns, self.bytes_to_device + self.bytes_to_host))
+    }
+}
+
+impl AddAssign for Paging {
+    fn add_assign(&mut self, more: Self) {
+        self.faults += more.faults;
+        self.stall_ns = self.stall_ns.saturating_add(more.stall_ns);
+        self.bytes_to_device += more.bytes_to_device;
+        self.bytes_to_host += more.bytes_to_host;
+        self.evictions += more.evictions;
+    }
+}
+
+/// The allocations that have one name, or else come from one source line.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Buffer {
+    pub(super) name: String,
+    /// Where the first was allocated.
+    pub(super) source: String,
+    pub(super) allocations: u64,
+    /// The size of the largest.
+    pub(super) bytes: u64,
+    #[serde(flatten)]
+    pub(super) paging: Paging,
+}
+
+/// The launches that have one name, or else come from one source line.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Kernel {
+    pub(super) name: String,
+    pub(super) source: String,
+    pub(super) launches: u64,
+    pub(super) duration_ns: u64,
+    /// How many launches ended for each reason.
+    pub(super) reasons: BTreeMap<String, u64>,
+    #[serde(flatten)]
+    pub(super) paging: Paging,
+}
+
+/// A place in the program that faulted, or asked for memory to move.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Line {
+    /// `file:line`, or the best that is known instead.
+    pub(super) source: String,
+    pub(super) file: Option<String>,
+    pub(super) line: Option<u32>,
+    pub(super) function: Option<String>,
+    #[serde(flatten)]
+    pub(super) paging: Paging,
+    /// The buffers that it faulted on or moved.
+    pub(super) buffers: BTreeSet<String>,
+    /// The buffers that had to make room for them.
+    pub(super) evicted: BTreeSet<String>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Stall {
+    pub(super) stall_ns: u64,
+    pub(super) time_ns: u64,
+    pub(super) thread: u32,
+    pub(super) side: String,
+    pub(super) write: bool,
+    pub(super) buffer: String,
+    pub(super) offset: u64,
+    pub(super) source: String,
+    pub(super) evicted: BTreeSet<String>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_the_nearest_rank() {
+        let all = |s: Stalls| [s.p50_ns, s.p90_ns, s.p99_ns, s.max_ns, s.total_ns];
+        assert_eq!(all(Stalls::of((1..=200).rev().collect())), [100, 180, 198, 200, 20100]);
+        assert_eq!(all(Stalls::of(vec![7])), [7; 5]);
+        assert_eq!(all(Stalls::of(Vec::new())), [0; 5]);
+    }
+}
