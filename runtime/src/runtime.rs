@@ -33,6 +33,8 @@ pub(crate) struct Shared {
     /// For each device, its workers if it is made of threads.
     pub(crate) workers: Vec<Option<Gang>>,
     queues: Mutex<Vec<Weak<Queue>>>,
+    /// Last, so that the trace has what the other fields free.
+    _trace: crate::trace::Ending,
 }
 
 static RUNTIMES: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
@@ -52,6 +54,7 @@ impl Runtime {
             workers.push((info.kind == DeviceKind::Threads).then(gang).transpose()?);
         }
         let shared = Arc::new(Shared {
+            _trace: crate::trace::Ending(engine.tracer().clone()),
             engine,
             registry: Registry::default(),
             workers,

@@ -5,11 +5,28 @@
 //! when a runtime is built gets the same records, from a thread of their own.
 //! [`Runtime::set_name`] and [`Launch::named`] choose the names in them.
 
-use uvm::trace::Request;
 use uvm::trace::record::{Event as Traced, Kernel, Use};
 pub use uvm::trace::{Caller, is_enabled, with_caller};
+use uvm::trace::{Request, Tracer};
 
 use crate::{Device, Event, Launch, Reason, Region, Result, Runtime};
+
+/// The most characters of a name that are recorded, so that every line of a trace can be read.
+const LONGEST_NAME: usize = 1000;
+
+/// Ends a runtime's trace when dropped. The engine cannot: the fault service may hold it longer.
+#[derive(Debug)]
+pub(crate) struct Ending(pub(crate) Tracer);
+
+impl Drop for Ending {
+    fn drop(&mut self) {
+        self.0.end();
+    }
+}
+
+fn recorded(name: &str) -> String {
+    name.chars().take(LONGEST_NAME).collect()
+}
 
 impl Runtime {
     /// Names the allocation that `region` lies in, for traces. Until then they know it by the
@@ -21,7 +38,7 @@ impl Runtime {
     pub fn set_name(&self, region: impl Into<Region>, name: &str) -> Result<()> {
         if let Some(piece) = self.resolve("set_name", region.into())? {
             let address = piece.allocation().addresses().start as u64;
-            self.shared.engine.tracer().record(|| Traced::Name { address, name: name.into() });
+            self.shared.engine.tracer().record(|| Traced::Name { address, name: recorded(name) });
         }
         Ok(())
     }
@@ -38,7 +55,7 @@ impl Launch {
         let tracer = device.runtime().shared.engine.tracer();
         tracer.begin(self.caller.take(), |request, thread, site| {
             let range = |&(at, access): &(Region, _)| Use::new(at.address(), at.bytes(), access);
-            let (name, device) = (self.name.as_deref().map(Into::into), device.location().into());
+            let (name, device) = (self.name.as_deref().map(recorded), device.location().into());
             let ranges = self.ranges.iter().map(range).collect();
             Traced::Kernel(Kernel { request, thread, site, name, device, ranges })
         })

@@ -195,17 +195,21 @@ fn address(chunk: Chunk) -> u64 {
     chunk.address() as u64
 }
 
-/// A hash of 64 cache lines, spread over `frame` from its first to near its last. It shows most of
-/// the writes that no fault does, for a hundredth of a copy's time.
+/// A hash of a few cache lines, spread over `frame` from its first to near its last. It shows most of
+/// the writes that no fault does, for a small part of a copy's time.
 ///
 /// # Safety
 ///
 /// The frame is in CPU memory, full and parked.
 unsafe fn sample(frame: Frame) -> u32 {
-    const STRIDE: usize = CHUNK_SIZE / 64 + 5 * 64;
+    const LINES: usize = 16;
+    // Odd, so that the lines fall in different columns of an array and different sets of a cache.
+    const STRIDE: usize = CHUNK_SIZE / LINES + 101 * 64;
     // SAFETY: each line is aligned and lies in the frame, which nobody writes.
     let line = |at| unsafe { frame.pointer().add(at * STRIDE).cast::<[u64; 8]>().read() };
     let mix =
         |hash: u64, word: u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    (mix((0..64).flat_map(line).fold(0, mix), 0) >> 32) as u32
+    // Each is a cache miss. Fetched before any is hashed, they overlap.
+    let lines: [_; LINES] = std::hint::black_box(std::array::from_fn(line));
+    (mix(lines.into_iter().flatten().fold(0, mix), 0) >> 32) as u32
 }

@@ -13,6 +13,9 @@ use crate::trace::Caller;
 use crate::trace::record::{Entry, Event};
 use crate::{Access, Advice, Chunk, Location, RangeInfo, Residency, Result, Span, fail};
 
+/// Keeps a batch's line in a trace short enough to read.
+const MOST_TRACED_ENTRIES: usize = 100_000;
+
 /// A batch of prefetches that has been checked and is ready to run.
 #[derive(Debug)]
 pub struct Prefetch {
@@ -67,7 +70,12 @@ impl Prefetch {
             let entries = self.legs.iter().flat_map(|leg| {
                 leg.chunks.iter().map(|chunks| Entry::new(chunks.clone().into(), leg.to))
             });
-            Event::Batch { request, thread, site, entries: entries.collect() }
+            Event::Batch {
+                request,
+                thread,
+                site,
+                entries: entries.take(MOST_TRACED_ENTRIES).collect(),
+            }
         });
         let mut engine = self.engine.lock()?;
         engine.observe_pause();

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 use super::record::{Event, Module};
 use crate::ThreadId;
-use crate::sys::process::{read_stack, registers};
+use crate::sys::process::Inspector;
 
 /// The most words of one stack that are kept.
 const STACK_WORDS: usize = 16;
@@ -29,7 +29,10 @@ pub(crate) struct Origin {
 
 /// The executable mappings that have been recorded.
 #[derive(Default)]
-pub(super) struct Map(Mutex<Known>);
+pub(super) struct Map {
+    known: Mutex<Known>,
+    inspector: Inspector,
+}
 
 #[derive(Default)]
 struct Known {
@@ -41,7 +44,7 @@ struct Known {
 impl Map {
     /// Makes sure that the module with `address` in it has been given to `record`.
     pub(super) fn cover(&self, address: u64, record: impl Fn(Event)) {
-        let mut known = self.0.lock();
+        let mut known = self.known.lock();
         if !known.contains(address) {
             known.refresh(record);
         }
@@ -49,9 +52,9 @@ impl Map {
 
     /// Where `thread` waits, unless it has moved on. Modules that are new go to `record`.
     pub(super) fn origin(&self, thread: ThreadId, record: impl Fn(Event)) -> Option<Origin> {
-        let (stack_pointer, pc) = registers(thread)?;
-        let words = read_stack(stack_pointer);
-        let mut known = self.0.lock();
+        let (stack_pointer, pc) = self.inspector.registers(thread)?;
+        let words = self.inspector.stack(stack_pointer);
+        let mut known = self.known.lock();
         if !known.contains(pc) || known.fresh_until < Some(Instant::now()) {
             known.refresh(record);
         }

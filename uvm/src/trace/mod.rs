@@ -122,6 +122,14 @@ impl Tracer {
         }
     }
 
+    /// Records that the runtime is gone, and waits a while for that to be written.
+    pub fn end(&self) {
+        if let Some(Recorder { runtime, sinks, .. }) = self.0.as_deref().filter(|_| !forked()) {
+            let end = Record::now(*runtime, Event::End);
+            sinks.iter().for_each(|sink| sink.settle(end.clone()));
+        }
+    }
+
     /// The place in the program that the current call came from.
     #[inline]
     #[track_caller]
@@ -185,9 +193,6 @@ impl Recorder {
 impl Drop for Recorder {
     fn drop(&mut self) {
         TRACED.fetch_sub(1, Ordering::Relaxed);
-        if !forked() {
-            self.sinks.iter().for_each(|sink| sink.settle(Record::now(self.runtime, Event::End)));
-        }
     }
 }
 

@@ -12,8 +12,8 @@ use crate::{Result, spawn};
 
 /// The records that may wait. Any more are dropped, and counted.
 const BACKLOG: usize = 1 << 17;
-/// How long the thread lets records gather, so that few of them have to wake it.
-const LINGER: Duration = Duration::from_millis(10);
+/// How long the thread lets records gather. Each time that it runs, it may take a copy lane's core.
+const LINGER: Duration = Duration::from_millis(50);
 
 /// Where records go in the end.
 pub(super) trait Destination: Send + 'static {
@@ -44,6 +44,9 @@ impl Sink {
         let lost = Arc::clone(&dropped);
         let thread = spawn("uvm-trace", move || {
             while let Ok(first) = waiting.recv() {
+                if first.1.is_none() {
+                    thread::park_timeout(LINGER);
+                }
                 for (record, settled) in iter::once(first).chain(waiting.try_iter()) {
                     if let records @ 1.. = lost.swap(0, Ordering::Relaxed) {
                         destination.write(&Record::now(0, Event::Dropped { records }));
@@ -54,7 +57,6 @@ impl Sink {
                     }
                 }
                 destination.flush();
-                thread::park_timeout(LINGER);
             }
         })?;
         Ok(Self { queue, dropped, thread: thread.thread().clone(), patience: D::PATIENCE })
