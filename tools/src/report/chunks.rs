@@ -38,14 +38,10 @@ pub(super) struct Tally {
     pub(super) faults: u64,
     pub(super) time: u64,
     /// The part of `time` that each line lost.
-    sources: BTreeMap<SourceId, u64>,
+    pub(super) sources: BTreeMap<SourceId, u64>,
 }
 
 impl Tally {
-    pub(super) fn dearest_source(&self) -> Option<SourceId> {
-        self.sources.iter().max_by_key(|&(_, time)| time).map(|(&source, _)| source)
-    }
-
     fn lose(&mut self, time: u64, source: Option<SourceId>) {
         self.time = self.time.saturating_add(time);
         if let Some(lost) = source.map(|source| self.sources.entry(source).or_default()) {
@@ -241,6 +237,14 @@ impl Chunks {
             } else if chunk.places == Places::default() {
                 *chunk = Chunk::default();
             }
+        }
+    }
+
+    /// `device` was too full to take the chunk at `address`, which is as if it had evicted it.
+    pub(super) fn refuse(&mut self, address: u64, device: Place) {
+        if let Some(chunk) = self.chunks.get_mut(&address).filter(|it| !it.places.contains(device))
+        {
+            chunk.evicted.get_or_insert((device, 0));
         }
     }
 

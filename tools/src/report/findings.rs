@@ -5,7 +5,7 @@ use uvm::trace::record::Place;
 use super::chunks::{Evidence, Tally, Waste};
 use super::model::{Buffer, CHUNK, Finding};
 use super::replay::Pool;
-use super::symbols::{Language, Sources};
+use super::symbols::{Language, Sources, UNKNOWN};
 use super::text::{count, size};
 
 /// Fewer avoidable copies than this are not worth changing a program for.
@@ -71,8 +71,8 @@ impl Case<'_> {
         );
         let call = self.call(
             "rt.host_buffer(len)",
-            "uvm_buffer_create(rt, UVM_MEM_FORCE_HOST, size, NULL, &{})",
-            "rt.empty(shape, dtype, force_host=True)",
+            "uvm_buffer_create(rt, UVM_BUFFER_FORCE_HOST, size, NULL, &{})",
+            "rt.host_buffer(shape, dtype)",
         );
         let advice = format!(
             "Allocate it force-host, where both sides reach it without copies: {call}. If the host \
@@ -84,9 +84,11 @@ impl Case<'_> {
     fn thrash(&self, device: Place, tally: &Tally) -> (String, String) {
         let Pool { capacity, most_wanted, .. } = self.pool(device);
         let (at, needed) = (device.location(), most_wanted * CHUNK);
+        // A GPU charges for whole extents, so it can be full with fewer chunks than fit.
+        let needed = needed.max(capacity.saturating_add(CHUNK));
         let evidence = format!(
-            "{} was evicted from {at} and then brought back{}. The device holds {}, and the \
-             program uses up to {} there.",
+            "{} was evicted from {at} and then brought back{}. The device holds {}, and would need \
+             {} to evict nothing.",
             copied(tally),
             self.waiting(tally),
             size(capacity),
@@ -97,10 +99,19 @@ impl Case<'_> {
             Language::Rust => format!("`{}_device({mib} * MIB)` or ", self.pool(device).builder()),
             Language::C | Language::Python => String::new(),
         };
+        let otherwise = if self.buffer.bytes <= capacity / 2 {
+            let [rust, c, python] = spellings(device);
+            let call = self.call(
+                &format!("rt.advise(&{{}}, Advice::PreferredLocation({rust}))"),
+                &format!("uvm_advise(rt, {{}}, size, UVM_ADVICE_PREFERRED_LOCATION, {c})"),
+                &format!("rt.advise({{}}, uvm.Advice.PREFERRED_LOCATION, {python})"),
+            );
+            format!("have other buffers evicted first: {call}")
+        } else {
+            "finish all passes over a part that fits before going on to the next".into()
+        };
         let mut advice = format!(
-            "Give the device {}: {call}`UVM_DEVICE_MEMORY={mib}M`. If there is not that much, \
-             finish all passes over a part that fits before going on to the next.",
-            size(needed)
+            "Give the device that much: {call}`UVM_DEVICE_MEMORY={mib}M`. Or else {otherwise}."
         );
         if self.pool(device).fifo {
             advice +=
@@ -110,21 +121,9 @@ impl Case<'_> {
     }
 
     fn missing_prefetch(&self, to: Place, tally: &Tally) -> (String, String) {
-        let (at, number) = (name(to), to.0);
+        let at = name(to);
         let evidence = format!("{} came to {at} on demand{}.", copied(tally), self.waiting(tally));
-        let [rust, c, python] = match to {
-            Place::HOST => ["Location::Host".into(), "uvm_host()".into(), "\"host\"".into()],
-            _ => [
-                format!("Location::Device({number})"),
-                format!("uvm_device({number})"),
-                number.to_string(),
-            ],
-        };
-        let call = self.call(
-            &format!("stream.prefetch(&{{}}, {rust})"),
-            &format!("uvm_prefetch({{}}, size, {c}, stream)"),
-            &format!("stream.prefetch({{}}, {python})"),
-        );
+        let call = self.prefetch(to, "");
         let when = match to {
             Place::HOST => "after the last kernel that uses it, and wait for the stream",
             _ if self.buffer.bytes > self.pool(to).capacity => {
@@ -143,8 +142,8 @@ impl Case<'_> {
         );
         let call = self.call(
             "rt.advise(&{}, Advice::ReadMostly)",
-            "uvm_advise(rt, {}, size, UVM_ADVISE_SET_READ_MOSTLY, uvm_host())",
-            "rt.advise({}, read_mostly=True)",
+            "uvm_advise(rt, {}, size, UVM_ADVICE_READ_MOSTLY, (uvm_location_t){0})",
+            "rt.advise({}, uvm.Advice.READ_MOSTLY)",
         );
         (evidence, format!("Once it is filled, call {call}, so that the host keeps its copy."))
     }
@@ -156,16 +155,22 @@ impl Case<'_> {
             copied(tally),
             name(device)
         );
-        let call = self.call(
-            &format!("stream.prefetch(&{{}}[used], Location::Device({}))", device.0),
-            &format!("uvm_prefetch({{}} + first, used, uvm_device({}), stream)", device.0),
-            &format!("stream.prefetch({{}}[used], {})", device.0),
-        );
+        let call = self.prefetch(device, "[used]");
         let advice = format!(
             "Remove that prefetch, or queue it just before the kernel and for the part that the \
              kernel uses: {call}."
         );
         (evidence, advice)
+    }
+
+    /// `part` is what follows the variable, in the languages that have slices.
+    fn prefetch(&self, to: Place, part: &str) -> String {
+        let [rust, c, python] = spellings(to);
+        self.call(
+            &format!("stream.prefetch(&{{}}{part}, {rust})"),
+            &format!("uvm_prefetch({{}}, size, {c}, stream)"),
+            &format!("stream.prefetch({{}}{part}, {python})"),
+        )
     }
 
     fn pool(&self, device: Place) -> Pool {
@@ -174,16 +179,17 @@ impl Case<'_> {
     }
 
     fn source(&self, tally: &Tally) -> Option<String> {
-        tally.dearest_source().map(|source| self.sources[source].label.clone())
+        let known =
+            tally.sources.iter().filter(|&(&source, _)| self.sources[source].label != UNKNOWN);
+        known.max_by_key(|&(_, time)| time).map(|(&source, _)| self.sources[source].label.clone())
     }
 
     /// A clause about the faults that waited.
     fn waiting(&self, tally: &Tally) -> String {
-        match self.source(tally).filter(|_| tally.faults > 0) {
-            Some(line) => {
-                format!(", while {} waited, longest at {line}", count(tally.faults, "fault"))
-            }
-            None => String::new(),
+        let at = self.source(tally).map(|line| format!(", longest at {line}")).unwrap_or_default();
+        match tally.faults {
+            0 => String::new(),
+            faults => format!(", while {} waited{at}", count(faults, "fault")),
         }
     }
 
@@ -207,4 +213,21 @@ fn copied(tally: &Tally) -> String {
 
 fn name(place: Place) -> String {
     if place == Place::HOST { "the host".into() } else { place.location().to_string() }
+}
+
+/// `place` in Rust, C and Python.
+fn spellings(place: Place) -> [String; 3] {
+    let number = place.0;
+    match place {
+        Place::HOST => [
+            "Location::Host".into(),
+            "(uvm_location_t){UVM_LOCATION_HOST, 0}".into(),
+            "uvm.HOST".into(),
+        ],
+        _ => [
+            format!("Location::Device({number})"),
+            format!("(uvm_location_t){{UVM_LOCATION_DEVICE, {number}}}"),
+            number.to_string(),
+        ],
+    }
 }

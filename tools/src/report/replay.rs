@@ -6,7 +6,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use uvm::trace::Caller;
-use uvm::trace::record::{Cause, Device, Event, Fault, Header, Migration, Place, Record, Use};
+use uvm::trace::record::{
+    Answer, Cause, Device, Event, Fault, Header, Migration, Place, Record, Use,
+};
 
 use super::chunks::{Chunks, Evidence, ONGOING, Turn, Whereabouts};
 use super::findings::Case;
@@ -16,6 +18,8 @@ use super::text::count;
 use super::timeline::{self, Change, Occupancy, Timeline, Touch};
 
 const LONGEST_STALLS: usize = 10;
+/// Bounds the work for one record, whatever it claims.
+const WIDEST_WINDOW: usize = 256;
 
 /// A device's memory. Its counts are in chunks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -301,6 +305,13 @@ impl Replay {
         let live = self.allocation(runtime, address);
         live.chunks.fault(fault, source, turn);
         let allocation = live.id;
+        if fault.answer == Answer::Guarded {
+            for chunk in
+                (fault.window.0..fault.window.1).step_by(CHUNK as usize).take(WIDEST_WINDOW)
+            {
+                self.change(runtime, chunk, |chunks| chunks.refuse(chunk, side));
+            }
+        }
         self.charge(
             runtime,
             address,

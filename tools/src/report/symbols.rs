@@ -4,9 +4,9 @@
 //! libraries, of dependencies and of uvm are passed over, inlined or not.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::fs::File;
 use std::ops::Index;
 use std::path::Path;
-use std::{env, fs};
 
 use addr2line::Loader;
 use uvm::trace::Caller;
@@ -15,7 +15,7 @@ use uvm::trace::record::{Fault, Module};
 use super::unwind::Image;
 
 /// Parts of the paths of source files that are not the programmer's.
-const LIBRARY_FILES: [&str; 18] = [
+const LIBRARY_FILES: [&str; 17] = [
     "/rustc/",
     "/rust/deps/",
     "/rustlib/src/",
@@ -23,7 +23,6 @@ const LIBRARY_FILES: [&str; 18] = [
     "/usr/include/",
     "/usr/lib/",
     "/include/c++/",
-    "/include/uvm.h",
     "/uvm/src/gang.rs",
     "/uvm/src/sys/",
     "/runtime/src/buffer/",
@@ -41,6 +40,9 @@ const LIBRARY_FUNCTIONS: [&str; 8] =
 /// How the names of shared libraries begin that hold nothing else.
 const LIBRARY_MODULES: [&str; 8] =
     ["libc.so", "libc-", "libm.so", "libstdc++", "libgcc", "libuvm", "ld-", "[vdso]"];
+
+/// The label of a place that the trace does not have.
+pub(super) const UNKNOWN: &str = "(unknown)";
 
 /// A place in [`Sources`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -112,7 +114,7 @@ impl Sources {
     }
 
     pub(super) fn unknown(&mut self) -> SourceId {
-        self.intern("(unknown)".into(), None, None)
+        self.intern(UNKNOWN.into(), None, None)
     }
 
     pub(super) fn of_call(&mut self, call: Caller) -> SourceId {
@@ -122,7 +124,9 @@ impl Sources {
         let source = match &call {
             // The address before the one that it returns to is still the call's.
             Caller::Address(address) => self.frame((*address as u64).saturating_sub(1)).source,
-            Caller::Source { file, line } => self.at_line(file, *line, None),
+            Caller::Source { file, line } => {
+                self.intern(format!("{file}:{line}"), Some((file.clone(), *line)), None)
+            }
             _ => self.unknown(),
         };
         self.calls.insert(call, source);
@@ -201,7 +205,8 @@ impl Sources {
         let source = match (line, function) {
             (Some((file, line)), function) => {
                 is_library |= is_library_file(&file);
-                self.at_line(&file, line, function)
+                let label = format!("{}:{line}", shorten(&file, &module.path).display());
+                self.intern(label, Some((file, line)), function)
             }
             (None, Some(function)) => {
                 is_library |= is_library_function(&function);
@@ -210,12 +215,6 @@ impl Sources {
             (None, None) => self.intern(format!("{name}+{offset:#x}"), None, None),
         };
         Frame { source, is_library, size }
-    }
-
-    fn at_line(&mut self, file: &str, line: u32, function: Option<String>) -> SourceId {
-        let here = env::current_dir().unwrap_or_default();
-        let short = Path::new(file).strip_prefix(here).unwrap_or(file.as_ref());
-        self.intern(format!("{}:{line}", short.display()), Some((file.into(), line)), function)
     }
 
     fn intern(
@@ -244,10 +243,7 @@ impl Binary {
         if !path.is_file() || uvm::trace::stamp(path) != module.stamp {
             return None;
         }
-        Some(Self {
-            debug: Loader::new(path).ok()?,
-            image: Image::new(fs::File::open(path).ok()?)?,
-        })
+        Some(Self { debug: Loader::new(path).ok()?, image: Image::new(File::open(path).ok()?)? })
     }
 
     /// The line and the function at `address`: the programmer's, if one was inlined into there.
@@ -273,6 +269,13 @@ impl Binary {
 fn module_at(modules: &BTreeMap<u64, Module>, address: u64) -> Option<&Module> {
     let (_, module) = modules.range(..=address).next_back()?;
     (address - module.address < module.bytes).then_some(module)
+}
+
+/// `file` from the directory on that it shares with `binary`, which is usually the project's.
+fn shorten<'a>(file: &'a str, binary: &str) -> &'a Path {
+    let shared = Path::new(binary).ancestors().filter(|directory| directory.parent().is_some());
+    let mut rests = shared.filter_map(|directory| Path::new(file).strip_prefix(directory).ok());
+    rests.next().unwrap_or(file.as_ref())
 }
 
 fn file_name(path: &str) -> &str {

@@ -111,7 +111,7 @@ pub(super) fn tables(report: &Report, most: usize) -> Vec<Table> {
             lines,
             most,
         ),
-        Table::new("Longest stalls", ">stall|>at|>thread|touch|of|line|evicted", stalls, most / 3),
+        Table::new("Longest stalls", ">stall|>at|>thread|touch|of|line|evicted", stalls, most),
     ];
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
 }

@@ -1,0 +1,219 @@
+//! For each finding: a program with the mistake has it, and with the advice applied has it no more.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde_json::Value;
+use uvm_runtime::{
+    Access, Advice, Builder, CHUNK_SIZE, Counters, Eviction, Location, MIB, Runtime, parse_size,
+};
+use uvm_tests::{DEVICE, WORDS};
+
+use crate::{Trace, bump_on_device, column, device, items, named, read, read_on_device};
+
+struct Run {
+    findings: Value,
+    counters: Counters,
+}
+
+impl Run {
+    fn of(builder: Builder, program: impl FnOnce(&Runtime)) -> Self {
+        let (trace, counters) = Trace::of(builder, program);
+        Self { findings: trace.json()["findings"].take(), counters }
+    }
+
+    fn kinds(&self) -> Vec<&str> {
+        column(&self.findings, "kind")
+    }
+
+    /// The advice of its only finding, which is of `kind`, about `chunks` chunks of `buffer`.
+    #[track_caller]
+    fn advice(&self, kind: &str, buffer: &str, chunks: usize) -> &str {
+        assert_eq!(self.kinds(), [kind], "{:#}", self.findings);
+        let finding = &self.findings[0];
+        assert_eq!(finding["buffer"], buffer);
+        assert_eq!(finding["bytes"], chunks * CHUNK_SIZE);
+        assert!(finding["time_lost_ns"].as_u64() > Some(0));
+        finding["advice"].as_str().unwrap()
+    }
+
+    #[track_caller]
+    fn clean(self) -> Counters {
+        assert!(self.kinds().is_empty(), "{:#}", self.findings);
+        self.counters
+    }
+}
+
+fn prefetch(rt: &Runtime, words: &[u64], to: Location) {
+    rt.stream(0).unwrap().prefetch(words, to).unwrap().wait().unwrap();
+}
+
+#[test]
+fn ping_pong_goes_with_a_force_host_buffer() {
+    let take_turns = |rt: &Runtime, flag: &mut [u64]| {
+        for _ in 0..6 {
+            bump_on_device(rt, flag);
+            flag[99] += 1;
+        }
+    };
+    let before = Run::of(device(4), |rt| take_turns(rt, &mut named(rt, "flag", 1)));
+    assert!(before.advice("ping-pong", "flag", 10).contains("`rt.host_buffer(len)`"));
+    let after = Run::of(device(4), |rt| take_turns(rt, &mut rt.host_buffer(WORDS).unwrap()));
+    assert_eq!((before.counters.faults, after.clean().faults), (12, 0));
+}
+
+#[test]
+fn capacity_thrash_goes_with_the_memory_that_it_asks_for() {
+    let sweeps = |rt: &Runtime| {
+        let mut grid = named(rt, "grid", 6);
+        prefetch(rt, &grid, DEVICE);
+        (0..3).for_each(|_| bump_on_device(rt, &mut grid));
+    };
+    let before = Run::of(device(4).eviction(Eviction::Fifo), sweeps);
+    let advice = before.advice("capacity-thrash", "grid", 12);
+    assert!(
+        advice.contains("`thread_device(12 * MIB)`") && advice.contains("adaptive"),
+        "{advice}"
+    );
+    let (_, rest) = advice.split_once("UVM_DEVICE_MEMORY=").unwrap();
+    let advised = parse_size(rest.split('`').next().unwrap()).unwrap();
+    let after = Run::of(device(advised / CHUNK_SIZE), sweeps).clean();
+    assert_eq!(
+        (before.counters.bytes_to_device, after.bytes_to_device),
+        (36 * MIB as u64, 12 * MIB as u64)
+    );
+}
+
+#[test]
+fn capacity_thrash_of_a_small_buffer_goes_with_a_preferred_location() {
+    let run = |advised: bool| {
+        Run::of(device(4).eviction(Eviction::Fifo), |rt| {
+            let mut hot = named(rt, "hot", 2);
+            advised.then(|| rt.advise(&hot, Advice::PreferredLocation(DEVICE)).unwrap());
+            for _ in 0..3 {
+                bump_on_device(rt, &mut hot);
+                bump_on_device(rt, &mut rt.zeroed(4 * WORDS).unwrap());
+            }
+        })
+    };
+    let before = run(false);
+    let call = "`rt.advise(&hot, Advice::PreferredLocation(Location::Device(0)))`";
+    assert!(before.advice("capacity-thrash", "hot", 4).contains(call));
+    let moved = [before.counters.bytes_to_device, run(true).clean().bytes_to_device];
+    assert_eq!(moved, [12 * MIB as u64, 4 * MIB as u64]);
+}
+
+#[test]
+fn missing_prefetch_goes_with_a_prefetch_in_either_direction() {
+    let run = |there: bool, back: bool| {
+        Run::of(device(8), |rt| {
+            let mut x = named(rt, "x", 6);
+            there.then(|| prefetch(rt, &x, DEVICE));
+            bump_on_device(rt, &mut x);
+            back.then(|| prefetch(rt, &x, Location::Host));
+            read(&x);
+        })
+    };
+    let (inbound, outbound) = (run(false, true), run(true, false));
+    let call = |run: &Run, call| run.advice("missing-prefetch", "x", 6).contains(call);
+    assert!(call(&inbound, "`stream.prefetch(&x, Location::Device(0))`"));
+    assert!(call(&outbound, "`stream.prefetch(&x, Location::Host)`"));
+    assert_eq!((inbound.counters.faults, outbound.counters.faults), (6, 6));
+    assert_eq!(run(true, true).clean().faults, 0);
+}
+
+#[test]
+fn read_only_copied_back_goes_with_read_mostly() {
+    let run = |advised: bool| {
+        Run::of(device(8), |rt| {
+            let table = named(rt, "table", 4);
+            advised.then(|| rt.advise(&table, Advice::ReadMostly).unwrap());
+            for _ in 0..3 {
+                prefetch(rt, &table, DEVICE);
+                read_on_device(rt, &table);
+                read(&table);
+            }
+        })
+    };
+    let before = run(false);
+    let advice = before.advice("read-only-copied-back", "table", 12);
+    assert!(advice.contains("`rt.advise(&table, Advice::ReadMostly)`"));
+    assert_eq!(
+        (before.counters.bytes_to_host, run(true).clean().bytes_to_host),
+        (24 * MIB as u64, 0)
+    );
+}
+
+#[test]
+fn a_write_that_no_launch_or_fault_shows_is_not_taken_for_a_read() {
+    let run = Run::of(device(8), |rt| {
+        let cells = rt.alloc_with(4 * WORDS, |_| AtomicU64::new(0)).unwrap();
+        let stream = rt.stream(0).unwrap();
+        stream.prefetch(&cells, DEVICE).unwrap();
+        // The load faults, and leaves the chunk writable.
+        let bump = |at: &AtomicU64| at.store(at.load(Ordering::SeqCst) + 1, Ordering::SeqCst);
+        stream
+            .scope(|s| _ = s.launch(1, |_, _| cells.iter().step_by(WORDS).for_each(bump)))
+            .unwrap();
+        stream.prefetch(&cells, Location::Host).unwrap();
+    });
+    assert_eq!(run.clean().bytes_to_host, 8 * MIB as u64);
+}
+
+#[test]
+fn wasted_prefetch_goes_when_only_what_is_used_is_prefetched() {
+    let run = |chunks: usize| {
+        Run::of(device(8), |rt| {
+            let mut x = named(rt, "x", 8);
+            prefetch(rt, &x[..chunks * WORDS], DEVICE);
+            bump_on_device(rt, &mut x[..2 * WORDS]);
+        })
+    };
+    let before = run(8);
+    let advice = before.advice("wasted-prefetch", "x", 6);
+    assert!(advice.contains("`stream.prefetch(&x[used], Location::Device(0))`"));
+    assert!(before.findings[0]["source"].as_str().unwrap().contains("findings.rs:"));
+    let after = run(2).clean();
+    assert_eq!(
+        (before.counters.bytes_to_device, after.bytes_to_device),
+        (16 * MIB as u64, 4 * MIB as u64)
+    );
+}
+
+#[test]
+fn a_prefetch_that_is_evicted_before_its_kernel_is_wasted() {
+    let run = Run::of(device(4), |rt| {
+        let (early, mut needed) = (named(rt, "early", 4), named(rt, "needed", 4));
+        prefetch(rt, &early, DEVICE);
+        prefetch(rt, &needed, DEVICE);
+        bump_on_device(rt, &mut needed);
+    });
+    run.advice("wasted-prefetch", "early", 4);
+}
+
+#[test]
+fn a_well_tuned_program_has_no_findings() {
+    let counters = Run::of(device(8).read_ahead(64), |rt| {
+        let (table, mut data) = (named(rt, "table", 4), named(rt, "data", 12));
+        rt.advise(&table, Advice::ReadMostly).unwrap();
+        prefetch(rt, &table, DEVICE);
+        drop(rt.device(0).unwrap().lend(&[((&table).into(), Access::Read)]).unwrap());
+        // More than fits, a part at a time, with round trips that are all planned.
+        for part in data.chunks_mut(4 * WORDS) {
+            for _ in 0..3 {
+                prefetch(rt, part, DEVICE);
+                bump_on_device(rt, part);
+                prefetch(rt, part, Location::Host);
+                read(part);
+            }
+        }
+    })
+    .clean();
+    assert_eq!(counters.migrations, 4 + 72);
+}
+
+#[test]
+fn findings_are_ranked_by_time_lost() {
+    let findings = Trace::with(crate::fixture()).json()["findings"].take();
+    let lost: Vec<_> = items(&findings).iter().map(|it| it["time_lost_ns"].as_u64()).collect();
+    assert!(lost.len() >= 5 && lost.is_sorted_by(|a, b| a >= b), "{lost:?}");
+}
