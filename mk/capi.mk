@@ -18,7 +18,5 @@ install:: libclang
 header: libclang
 	UVM_WRITE_HEADER=1 $(CARGO) test --locked -p uvm-capi --test header
 
-test-c:
-	@scripts/need pkg-config 'command -v pkg-config' pkg-config pkgconf-pkg-config pkgconf
-	@scripts/need 'A C++ compiler' 'command -v $(CXX)' g++ gcc-c++ gcc
+test-c: c-tools
 	MAKE='$(MAKE)' runtime/capi/tests/run

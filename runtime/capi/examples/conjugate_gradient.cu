@@ -147,8 +147,8 @@ int main(int argc, char **argv) {
     uvm_counters_t moved;
     CHECK(uvm_runtime_counters(rt, &moved, sizeof moved));
     std::printf("%zu unknowns, %d steps, relative residual %.1e\n", n, steps, wrong / whole);
-    std::printf("%.0f MiB went to the GPU, and %.0f MiB came back\n", moved.bytes_to_device / 0x1p20,
-                moved.bytes_to_host / 0x1p20);
+    std::printf("%.0f MiB went to the GPU, and %.0f MiB came back\n",
+                moved.bytes_to_device / 0x1p20, moved.bytes_to_host / 0x1p20);
     CHECK(cudaStreamDestroy(stream));
     CHECK(uvm_runtime_destroy(rt));
     return wrong / whole < 1e-6 ? 0 : 1;

@@ -98,7 +98,8 @@
 // The cache line that the thread device added last reports. The default is the processor's.
 #define UVM_SETTING_CACHE_LINE 4
 
-// The most bytes that the pool of the GPU added last may take. The default is most of what is free.
+// The most bytes that the pool of the GPU added last may take. The default is most of what is
+// free.
 #define UVM_SETTING_CAPACITY 5
 
 // The most host memory, in bytes, to pin for the GPU added last.
@@ -489,16 +490,16 @@ uvm_status_t uvm_device_query(uvm_runtime_t runtime, int device, uint32_t query,
 // Allocates managed memory. The size rounds up to whole chunks, and the memory reads as zero.
 uvm_status_t uvm_alloc(uvm_runtime_t runtime, size_t bytes, void **start);
 
-// Frees what uvm_alloc returned, after waiting for the queued work that may use it. Inside a kernel
-// it returns at once, and frees later. A hold or a loan keeps the memory until it ends.
+// Frees what uvm_alloc returned, after waiting for the queued work that may use it. Inside a
+// kernel it returns at once, and frees later. A hold or a loan keeps the memory until it ends.
 uvm_status_t uvm_free(uvm_runtime_t runtime, void *start);
 
 // Names the allocation that `start` lies in, for traces. Until then they know it by the source
 // line that made it.
 uvm_status_t uvm_set_name(uvm_runtime_t runtime, const void *start, const char *name);
 
-// Gives one of the UVM_ADVICE values for every chunk that the range overlaps. `location` is ignored
-// by advice that names none.
+// Gives one of the UVM_ADVICE values for every chunk that the range overlaps. `location` is
+// ignored by advice that names none.
 uvm_status_t uvm_advise(uvm_runtime_t runtime,
                         const void *start,
                         size_t bytes,
@@ -580,8 +581,8 @@ uvm_status_t uvm_stream_create(uvm_runtime_t runtime, int device, uvm_stream_t *
 // failures, synchronize it first.
 uvm_status_t uvm_stream_destroy(uvm_stream_t stream);
 
-// Waits for everything queued so far, and returns the first failure since the last call. The stream
-// then works again.
+// Waits for everything queued so far, and returns the first failure since the last call. The
+// stream then works again.
 uvm_status_t uvm_stream_synchronize(uvm_stream_t stream);
 
 // Says whether everything that was queued has ended.
@@ -618,8 +619,8 @@ uvm_status_t uvm_prefetch_batch(const void *const *pointers,
                                 uint64_t flags,
                                 uvm_stream_t stream);
 
-// Queues a discard of the chunks that lie wholly inside the range. Their frames are freed uncopied,
-// and they read as zero. Nothing else may use them meanwhile.
+// Queues a discard of the chunks that lie wholly inside the range. Their frames are freed
+// uncopied, and they read as zero. Nothing else may use them meanwhile.
 uvm_status_t uvm_discard(void *start, size_t bytes, uvm_stream_t stream);
 
 // Waits for the command to end, and returns its status.
@@ -659,7 +660,8 @@ uvm_status_t uvm_launch(uvm_kernel_t kernel,
 // at their next check. The group should then return. Failure wins over success.
 uvm_status_t uvm_group_terminate(const uvm_group_t *group, uint32_t how);
 
-// Returns 0 while the kernel should go on, and then UVM_STOP. A long group should ask now and then.
+// Returns 0 while the kernel should go on, and then UVM_STOP. A long group should ask now and
+// then.
 uvm_status_t uvm_group_should_stop(const uvm_group_t *group);
 
 // Loads a program in PTX on a GPU. This needs only the driver.
@@ -725,9 +727,9 @@ uvm_status_t uvm_lend(uvm_runtime_t runtime,
 // Ends the loan at once. The work that uses it must have finished.
 uvm_status_t uvm_loan_end(uvm_loan_t loan);
 
-// Gives up the handle, and ends the loan once the work queued so far on `cuda_stream` is done. That
-// is a cudaStream_t of the GPU's primary context, or NULL for the default stream. From now on this
-// thread may touch the ranges too, and will wait.
+// Gives up the handle, and ends the loan once the work queued so far on `cuda_stream` is done.
+// That is a cudaStream_t of the GPU's primary context, or NULL for the default stream. From now on
+// this thread may touch the ranges too, and will wait.
 //
 // Unless it is NULL, `event` ends with the loan, and fails if that work does. On a thread device,
 // or a GPU that has failed, this fails and the loan ends at once.

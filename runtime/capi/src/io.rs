@@ -23,10 +23,9 @@ pub unsafe extern "C" fn uvm_read(
 ) -> uvm_status_t {
     // SAFETY: rule 1.
     let done = unsafe { Output::new("done", done) };
-    transfer("reading", start, 1, bytes, done, |start, bytes| {
-        // SAFETY: rule 1.
-        Ok(Step::of_call(unsafe { libc::read(fd, start, bytes) }))
-    })
+    // SAFETY: rule 1.
+    let read = |start, bytes| system_call(|| unsafe { libc::read(fd, start, bytes) });
+    transfer("reading", start, 1, bytes, done, Ok(read))
 }
 
 /// Writes `bytes` bytes. The memory may be managed or not.
@@ -41,10 +40,9 @@ pub unsafe extern "C" fn uvm_write(
 ) -> uvm_status_t {
     // SAFETY: rule 1.
     let done = unsafe { Output::new("done", done) };
-    transfer("writing", start, 1, bytes, done, |start, bytes| {
-        // SAFETY: rule 2.
-        Ok(Step::of_call(unsafe { libc::write(fd, start, bytes) }))
-    })
+    // SAFETY: rule 2.
+    let write = |start, bytes| system_call(|| unsafe { libc::write(fd, start as _, bytes) });
+    transfer("writing", start, 1, bytes, done, Ok(write))
 }
 
 /// As uvm_read, for `count` items of `size` bytes from a stdio stream. `done` counts whole items.
@@ -58,12 +56,12 @@ pub unsafe extern "C" fn uvm_fread(
 ) -> uvm_status_t {
     // SAFETY: rule 1.
     let done = unsafe { Output::new("done", done) };
-    transfer("reading", start, size, count, done, |start, bytes| {
-        check_pointer("file", file)?;
+    let read = |start, bytes| {
         // SAFETY: rules 1 and 2.
         let (moved, ended) = unsafe { (libc::fread(start, 1, bytes, file), libc::feof(file) != 0) };
-        Ok(Step::new(moved, moved < bytes && !ended))
-    })
+        (moved, (moved < bytes && !ended).then(Errno::last))
+    };
+    transfer("reading", start, size, count, done, check_pointer("file", file).and(Ok(read)))
 }
 
 /// As uvm_write, for `count` items of `size` bytes to a stdio stream. `done` counts whole items.
@@ -77,33 +75,23 @@ pub unsafe extern "C" fn uvm_fwrite(
 ) -> uvm_status_t {
     // SAFETY: rule 1.
     let done = unsafe { Output::new("done", done) };
-    transfer("writing", start, size, count, done, |start, bytes| {
-        check_pointer("file", file)?;
+    let write = |start, bytes| {
         // SAFETY: rule 2.
-        let moved = unsafe { libc::fwrite(start, 1, bytes, file) };
-        Ok(Step::new(moved, moved < bytes))
-    })
+        let moved = unsafe { libc::fwrite(start as _, 1, bytes, file) };
+        (moved, (moved < bytes).then(Errno::last))
+    };
+    transfer("writing", start, size, count, done, check_pointer("file", file).and(Ok(write)))
 }
 
-/// What one call of the C library did.
-enum Step {
-    /// It moved this many bytes: none at the end of the file.
-    Moved(usize),
-    /// A signal came before it moved any.
-    Interrupted,
-    /// It moved this many bytes, and then failed.
-    Failed(usize, Errno),
-}
+/// How many bytes one call of the C library moved, and why it then failed, if it did.
+type Step = (usize, Option<Errno>);
 
-impl Step {
-    fn new(moved: usize, failed: bool) -> Self {
-        if failed { Self::Failed(moved, Errno::last()) } else { Self::Moved(moved) }
-    }
-
-    fn of_call(returned: isize) -> Self {
-        match Self::new(returned.max(0) as usize, returned < 0) {
-            Self::Failed(_, Errno::EINTR) => Self::Interrupted,
-            step => step,
+fn system_call(call: impl Fn() -> isize) -> Step {
+    loop {
+        match Errno::result(call()) {
+            Ok(moved) => return (moved as usize, None),
+            Err(Errno::EINTR) => {}
+            Err(errno) => return (0, Some(errno)),
         }
     }
 }
@@ -116,35 +104,32 @@ fn transfer(
     size: usize,
     count: usize,
     done: Output<usize>,
-    step: impl Fn(*mut c_void, usize) -> Result<Step>,
+    step: Result<impl Fn(*mut c_void, usize) -> Step>,
 ) -> uvm_status_t {
     let (mut moved, mut errno) = (0, None);
     let status = call_traced(|| {
+        let step = step?;
         let Some(bytes) = size.checked_mul(count) else {
             fail!(InvalidValue, "{count} items of {size} bytes overflow a size");
         };
-        let mut last = Ok(Step::Interrupted);
         hold_in_pieces(range(start, bytes)?, |piece| {
             while moved < piece.end {
-                last = step(start.wrapping_byte_add(moved).cast_mut(), piece.end - moved);
-                match last {
-                    Ok(Step::Moved(0) | Step::Failed(..)) | Err(_) => return false,
-                    Ok(Step::Moved(more)) => moved += more,
-                    Ok(Step::Interrupted) => {}
+                let (more, failure) =
+                    step(start.wrapping_byte_add(moved).cast_mut(), piece.end - moved);
+                (moved, errno) = (moved + more, failure);
+                if more == 0 || failure.is_some() {
+                    return false;
                 }
             }
             true
         })?;
-        let cause = match last? {
-            Step::Failed(more, failure) => {
-                (moved, errno) = (moved + more, Some(failure));
-                failure.desc()
-            }
-            _ if moved < bytes && done.is_null() => {
+        let cause = match errno {
+            Some(errno) => errno.desc(),
+            None if moved < bytes && done.is_null() => {
                 errno = Some(Errno::ENODATA);
                 "the file ends there"
             }
-            _ => return Ok(()),
+            None => return Ok(()),
         };
         fail!(Io, "{doing} {bytes} bytes stopped after {moved}: {cause}")
     });

@@ -5,7 +5,7 @@ use std::ffi::{c_char, c_void};
 use std::ptr;
 
 use uvm::fail;
-use uvm_runtime::{Grid, Group, Launch, Result, Termination};
+use uvm_runtime::{Grid, Group, Launch, Result, Termination, trace};
 
 use crate::argument::{Output, sized, text};
 use crate::event::uvm_event_t;
@@ -88,8 +88,12 @@ pub unsafe extern "C" fn uvm_launch(
     let argument = argument.expose_provenance();
     let submit = || {
         let Some(kernel) = kernel else { fail!(InvalidValue, "`kernel` is null") };
+        // A trace knows a launch that has no name by the caller's line, which says more.
+        let unnamed = || {
+            if trace::is_enabled() { Launch::new() } else { Launch::named(format!("{kernel:p}")) }
+        };
         // SAFETY: rule 2.
-        let launch = unsafe { launch(options, || Launch::named(format!("{kernel:p}"))) }?;
+        let launch = unsafe { launch(options, unnamed) }?;
         Ok(get(stream)?.launch(launch, grid.size("grid")?, move |group| {
             let seen = uvm_group_t::of(group);
             RUNNING.set(Some((&raw const seen, ptr::from_ref(group).cast())));
@@ -114,7 +118,8 @@ pub extern "C" fn uvm_group_terminate(group: *const uvm_group_t, how: u32) -> uv
     })
 }
 
-/// Returns 0 while the kernel should go on, and then UVM_STOP. A long group should ask now and then.
+/// Returns 0 while the kernel should go on, and then UVM_STOP. A long group should ask now and
+/// then.
 #[unsafe(no_mangle)]
 pub extern "C" fn uvm_group_should_stop(group: *const uvm_group_t) -> uvm_status_t {
     match with_running(group, |group| group.should_stop()) {
@@ -126,7 +131,8 @@ pub extern "C" fn uvm_group_should_stop(group: *const uvm_group_t) -> uvm_status
 
 fn with_running<T>(group: *const uvm_group_t, ask: impl FnOnce(&Group<'_>) -> T) -> Result<T> {
     match RUNNING.get() {
-        // SAFETY: `RUNNING` is set only while the group is borrowed, further up this thread's stack.
+        // SAFETY: `RUNNING` is set only while the group is borrowed, further up this thread's
+        // stack.
         Some((seen, running)) if ptr::eq(seen, group) => Ok(ask(unsafe { &*running })),
         _ => fail!(InvalidValue, "{group:p} is not the group that this thread is running"),
     }

@@ -86,9 +86,9 @@ pub extern "C" fn uvm_loan_end(loan: uvm_loan_t) -> uvm_status_t {
     call(|| take(loan).map(drop))
 }
 
-/// Gives up the handle, and ends the loan once the work queued so far on `cuda_stream` is done. That
-/// is a cudaStream_t of the GPU's primary context, or NULL for the default stream. From now on this
-/// thread may touch the ranges too, and will wait.
+/// Gives up the handle, and ends the loan once the work queued so far on `cuda_stream` is done.
+/// That is a cudaStream_t of the GPU's primary context, or NULL for the default stream. From now on
+/// this thread may touch the ranges too, and will wait.
 ///
 /// Unless it is NULL, `event` ends with the loan, and fails if that work does. On a thread device,
 /// or a GPU that has failed, this fails and the loan ends at once.

@@ -108,8 +108,8 @@ pub unsafe extern "C" fn uvm_alloc(
     call_traced(|| start.fill(|| Ok(get(runtime)?.alloc_raw(bytes)?.as_ptr().cast())))
 }
 
-/// Frees what uvm_alloc returned, after waiting for the queued work that may use it. Inside a kernel
-/// it returns at once, and frees later. A hold or a loan keeps the memory until it ends.
+/// Frees what uvm_alloc returned, after waiting for the queued work that may use it. Inside a
+/// kernel it returns at once, and frees later. A hold or a loan keeps the memory until it ends.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uvm_free(runtime: uvm_runtime_t, start: *mut c_void) -> uvm_status_t {
     call(|| {
@@ -135,8 +135,8 @@ pub unsafe extern "C" fn uvm_set_name(
     })
 }
 
-/// Gives one of the UVM_ADVICE values for every chunk that the range overlaps. `location` is ignored
-/// by advice that names none.
+/// Gives one of the UVM_ADVICE values for every chunk that the range overlaps. `location` is
+/// ignored by advice that names none.
 #[unsafe(no_mangle)]
 pub extern "C" fn uvm_advise(
     runtime: uvm_runtime_t,

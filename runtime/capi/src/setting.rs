@@ -24,7 +24,8 @@ pub const UVM_SETTING_CUDA_DEVICE: u32 = 2;
 pub const UVM_SETTING_WORKERS: u32 = 3;
 /// The cache line that the thread device added last reports. The default is the processor's.
 pub const UVM_SETTING_CACHE_LINE: u32 = 4;
-/// The most bytes that the pool of the GPU added last may take. The default is most of what is free.
+/// The most bytes that the pool of the GPU added last may take. The default is most of what is
+/// free.
 pub const UVM_SETTING_CAPACITY: u32 = 5;
 /// The most host memory, in bytes, to pin for the GPU added last.
 pub const UVM_SETTING_PINNED_LIMIT: u32 = 6;

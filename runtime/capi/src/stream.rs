@@ -40,8 +40,8 @@ pub extern "C" fn uvm_stream_destroy(stream: uvm_stream_t) -> uvm_status_t {
     call(|| take(stream).map(drop))
 }
 
-/// Waits for everything queued so far, and returns the first failure since the last call. The stream
-/// then works again.
+/// Waits for everything queued so far, and returns the first failure since the last call. The
+/// stream then works again.
 #[unsafe(no_mangle)]
 pub extern "C" fn uvm_stream_synchronize(stream: uvm_stream_t) -> uvm_status_t {
     call(|| get(stream)?.synchronize())
@@ -125,8 +125,8 @@ pub unsafe extern "C" fn uvm_prefetch_batch(
     })
 }
 
-/// Queues a discard of the chunks that lie wholly inside the range. Their frames are freed uncopied,
-/// and they read as zero. Nothing else may use them meanwhile.
+/// Queues a discard of the chunks that lie wholly inside the range. Their frames are freed
+/// uncopied, and they read as zero. Nothing else may use them meanwhile.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uvm_discard(
     start: *mut c_void,

@@ -87,11 +87,11 @@ static void a_broken_rule_refuses_the_whole_batch(void) {
     REFUSED(flags = (uint64_t)1 << 40, "flags must be 0");
 
     struct batch b = ten_entries();
-    FAILS(uvm_prefetch_batch(NULL, b.sizes, 10, b.locations, b.starts, 2, 0, stream), -30, "null");
-    FAILS(uvm_prefetch_batch(b.pointers, NULL, 10, b.locations, b.starts, 2, 0, stream), -30, "null");
-    FAILS(uvm_prefetch_batch(b.pointers, b.sizes, 10, NULL, b.starts, 2, 0, stream), -30, "null");
-    FAILS(uvm_prefetch_batch(b.pointers, b.sizes, 10, b.locations, NULL, 2, 0, stream), -30, "null");
-    FAILS(uvm_prefetch_batch(b.pointers, b.sizes, 10, b.locations, b.starts, 2, 0, NULL), -30, "null");
+    NULL_IS_REFUSED(uvm_prefetch_batch(NULL, b.sizes, 10, b.locations, b.starts, 2, 0, stream));
+    NULL_IS_REFUSED(uvm_prefetch_batch(b.pointers, NULL, 10, b.locations, b.starts, 2, 0, stream));
+    NULL_IS_REFUSED(uvm_prefetch_batch(b.pointers, b.sizes, 10, NULL, b.starts, 2, 0, stream));
+    NULL_IS_REFUSED(uvm_prefetch_batch(b.pointers, b.sizes, 10, b.locations, NULL, 2, 0, stream));
+    NULL_IS_REFUSED(uvm_prefetch_batch(b.pointers, b.sizes, 10, b.locations, b.starts, 2, 0, NULL));
 
     OK(uvm_stream_synchronize(stream));
     LAYOUT(rt, words, "HHHHHHHHHH");

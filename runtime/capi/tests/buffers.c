@@ -44,7 +44,7 @@ static void each_broken_rule_has_its_status(void) {
     FAILS(uvm_buffer_create(rt, FORCE | USE, 256, own + 128, &b), -37, "cache line, 256");
     FAILS(uvm_buffer_create(rt, FORCE | USE, 128, own, &b), -61, "cache line, 256");
     FAILS(uvm_buffer_create(rt, FORCE, 0, NULL, &b), -61, "size 0");
-    FAILS(uvm_buffer_create(rt, FORCE, SIZE_MAX, NULL, &b), -61, "3 TiB");
+    FAILS(uvm_buffer_create(rt, FORCE, SIZE_MAX, NULL, &b), -61, "1 TiB");
     FAILS(uvm_buffer_create(rt, FORCE | USE | COPY, 256, own, &b), -30, "cannot be combined");
     FAILS(uvm_buffer_create(rt, FORCE | USE, 256, NULL, &b), -37, "null");
     FAILS(uvm_buffer_create(rt, FORCE | COPY, 256, NULL, &b), -37, "null");
@@ -80,8 +80,14 @@ int main(void) {
         {UVM_SETTING_CACHE_LINE, 64},
         {UVM_SETTING_THREAD_DEVICE, CHUNK},
         {UVM_SETTING_CACHE_LINE, 256},
+        {UVM_SETTING_USER_MODE_ONLY, 1},
+        {UVM_SETTING_BASE, 0x200000000000},
+        {UVM_SETTING_SPAN, (size_t)1 << 40},
     };
+    uvm_runtime_info_t info;
     OK(uvm_runtime_create(settings, COUNT(settings), &rt));
+    OK(uvm_runtime_info(rt, &info, sizeof info));
+    CHECK(info.user_mode_only && info.base == 0x200000000000 && info.span == (size_t)1 << 40);
     stream = new_stream(rt);
     nothing_moves_a_force_host_buffer();
     the_callers_memory_is_used_or_copied();

@@ -15,6 +15,7 @@
 #define OK(call) FAILS(call, UVM_SUCCESS, "")
 /* The call returns `status`, and its message contains `words`. */
 #define FAILS(call, status, words) check_status((call), status, words, #call, __FILE__, __LINE__)
+#define NULL_IS_REFUSED(call) FAILS(call, -30, "is null")
 /* Where each chunk is: H for the host, a device's number, * for several places and . for none. */
 #define LAYOUT(rt, start, expected) check_layout(rt, start, expected, __FILE__, __LINE__)
 

@@ -1,4 +1,5 @@
 // The header as C++ uses it: an allocator, lambdas, threads and static destructors.
+// Given an argument, it throws from a kernel.
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -39,7 +40,9 @@ const Stream lasting(new_stream(session.rt), uvm_stream_destroy);
 std::vector<uint64_t, Managed<uint64_t>> global(WORDS);
 
 template <class Body> void run(uvm_stream_t stream, size_t count, Body body) {
-    auto kernel = [](const uvm_group_t *group, void *body) { (*static_cast<Body *>(body))(*group); };
+    auto kernel = [](const uvm_group_t *group, void *body) {
+        (*static_cast<Body *>(body))(*group);
+    };
     OK(uvm_launch(kernel, &body, {count, 1, 1}, nullptr, stream, nullptr));
     OK(uvm_stream_synchronize(stream));
 }
@@ -79,7 +82,9 @@ void threads_share_a_runtime() {
 
 } // namespace
 
-int main() {
+int main(int argc, char **) {
+    if (argc > 1)
+        run(lasting.get(), 1, [](const uvm_group_t &) { throw 1; });
     FAILS(uvm_free(session.rt, nullptr), UVM_ERROR_INVALID_VALUE, "null");
     a_search_in_a_vector_ends_early();
     threads_share_a_runtime();

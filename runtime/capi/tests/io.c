@@ -71,6 +71,11 @@ static void failures_keep_errno_and_the_count(void) {
     CHECK(errno == EBADF && done == 0);
     FAILS(uvm_write(1, words, BYTES + 1, &done), -30, "past the end");
 
+    void *freed;
+    OK(uvm_alloc(rt, CHUNK, &freed));
+    OK(uvm_free(rt, freed));
+    FAILS(uvm_read(open("/dev/zero", O_RDONLY), freed, 8, &done), UVM_ERROR_IO, "Bad address");
+
     FILE *full = fopen("/dev/full", "w");
     FAILS(uvm_fwrite(words, 1, CHUNK, full, &done), UVM_ERROR_IO, "No space");
     CHECK(errno == ENOSPC && done == 0);

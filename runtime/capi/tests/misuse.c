@@ -24,8 +24,6 @@ _Static_assert(UVM_COMMAND_QUEUED == 3 && UVM_COMMAND_SUBMITTED == 2 && UVM_COMM
                    UVM_COMMAND_COMPLETE == 0,
                "statuses");
 
-#define NULL_IS_REFUSED(call) FAILS(call, -30, "is null")
-
 static uvm_runtime_t rt;
 static uvm_stream_t stream;
 static uint64_t *words;
