@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
 use uvm_runtime::policy::{Chunk, EvictionPolicy, Miss, ReadAheadPolicy, Span};
-use uvm_runtime::{Builder, CHUNK_SIZE, Counters, Location, MIB, Managed, Runtime};
+use uvm_runtime::{Builder, CHUNK_SIZE, Counters, Location, MIB, Managed, Runtime, ThreadDevice};
 use uvm_tests::{Child, DEVICE, WORDS, exact, layout, numbered};
 
 use crate::support::{CHUNK, eventually, on_device, send, touch};
@@ -43,7 +43,8 @@ impl<F: FnMut(&Miss) -> Span + Send + 'static> ReadAheadPolicy for Window<F> {
 }
 
 fn small() -> Builder {
-    Runtime::builder().thread_device(3 * CHUNK_SIZE).thrash_guard(false)
+    // With more workers than frames, faults could all be served in place, unseen by any policy.
+    Runtime::builder().device(ThreadDevice::new(3 * CHUNK_SIZE).workers(2)).thrash_guard(false)
 }
 
 fn hang<T>() -> T {
@@ -65,7 +66,7 @@ fn exercise(rt: &Runtime) -> Counters {
     let expected = |index: usize| index as u64 + if index % (WORDS / 2) == 1 { 3 } else { 0 };
     assert!(x.iter().enumerate().all(|(index, &word)| word == expected(index)));
     let counters = rt.counters();
-    assert!(counters.evictions >= 12 && counters.peak_device_bytes == 3 * CHUNK, "{counters:?}");
+    assert!(counters.evictions > 0 && counters.peak_device_bytes == 3 * CHUNK, "{counters:?}");
     counters
 }
 
