@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use uvm_runtime::{Access, Launch, Location, MIB, Region};
+use uvm_runtime::{Access, Launch, Location, MIB, Region, Runtime, ThreadDevice};
 use uvm_tests::{Child, DEVICE, WORDS, exact, is_numbered, layout, numbered, present_pages};
 
 use crate::support::{CHUNK, idle, on_device, refused, send, touch};
@@ -32,7 +32,7 @@ fn a_kernel_has_several_outputs_and_a_later_one_reads_them() {
 
 #[test]
 fn an_atomic_view_takes_scattered_writes_while_its_chunks_are_evicted() {
-    let rt = exact(2).build().unwrap();
+    let rt = Runtime::builder().device(ThreadDevice::new(4 * MIB).workers(2)).build().unwrap();
     let mut bins = rt.zeroed::<u64>(5 * WORDS).unwrap();
     let outcome = rt.stream(0).unwrap().scope(|s| {
         s.launch((1000, s.lend(&mut bins).atomic()), |group, ((), bins)| {
