@@ -98,11 +98,8 @@ impl Gang {
         shared.edit(&mut shared.queue.lock(), |tasks| {
             tasks.push(Task { step, priority, inside: Arc::clone(&inside), places });
         });
-        if places == self.helpers.len() {
-            shared.posted.notify_all();
-        } else {
-            (0..places).for_each(|_| _ = shared.posted.notify_one());
-        }
+        // Not `notify_all`, which wakes each helper only when the one before it has got going.
+        (0..places).for_each(|_| _ = shared.posted.notify_one());
 
         drain(step, || true);
 

@@ -261,19 +261,24 @@ impl Table {
             if gap.len() >= 2 * USUAL_SLICE { least.max(USUAL_SLICE) } else { least },
         );
 
-        // The driver takes only addresses that the CPU has not mapped. It leaves a placeholder
-        // there, which our own reservation then replaces.
-        // SAFETY: the span is free.
-        unsafe { memory::unmap(span) }
-            .map_err(|errno| sys::explain("cutting a slice for the GPU", errno))?;
-        self.free.remove(span.range());
+        // The driver takes only addresses that the CPU has not mapped, and looks past their end.
+        // It leaves a placeholder there, which our own reservation then replaces.
+        let margin = Span::new(span.end(), SLICE_GRAIN).intersection(gap);
+        let hole = Span::from(span.start()..margin.end());
+        let explain = |errno| sys::explain("cutting a slice for the GPU", errno);
+        // SAFETY: the hole is free.
+        unsafe { memory::unmap(hole) }.map_err(explain)?;
+        self.free.remove(hole.range());
         let claimed = claim(span)
             .map(|_claim| self.slices.push(Slice { span, free: RangeSet::new(), _claim }));
-        // SAFETY: the span has not been handed out, and the placeholder has no contents.
-        unsafe { self.recycle(span) };
-        match self.stranded.contains(&span) {
-            true => Err(sys::explain("cutting a slice for the GPU", Errno::ENOMEM)),
-            false => claimed.map(|()| span),
+        for part in [margin, span].into_iter().filter(|part| !part.is_empty()) {
+            // SAFETY: it has not been handed out, and the placeholder has no contents.
+            unsafe { self.recycle(part) };
+        }
+        if self.stranded.contains(&span) {
+            Err(explain(Errno::ENOMEM))
+        } else {
+            claimed.map(|()| span)
         }
     }
 

@@ -142,6 +142,7 @@ impl Bench {
 
     /// Measures `case`. It fails if any data came out wrong or did not migrate.
     pub fn run(&mut self, case: &Case) -> Result<Vec<Row>> {
+        let started = std::time::Instant::now();
         let mut rows = (case.measure)(self)?;
         self.data.verify()?;
         let target = match case.goal(self.kind) {
@@ -149,7 +150,7 @@ impl Bench {
             Goal::AtMost(ratio) => Some(Target::AtMost(ratio)),
             Goal::Absent | Goal::Reported => None,
         };
-        rows.iter_mut().for_each(|row| row.finish(case.name, target));
+        rows.iter_mut().for_each(|row| row.finish(case.name, target, started.elapsed()));
         Ok(rows)
     }
 }

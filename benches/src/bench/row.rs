@@ -40,6 +40,8 @@ pub struct Row {
     pub target: Option<Target>,
     /// Whether it is.
     pub met: Option<bool>,
+    /// How long the whole case took.
+    pub seconds: f64,
     /// Other figures of the case.
     pub details: BTreeMap<&'static str, f64>,
 }
@@ -72,11 +74,13 @@ impl Row {
             pairs,
             target: None,
             met: None,
+            seconds: 0.0,
             details: BTreeMap::new(),
         })
     }
 
-    pub(super) fn finish(&mut self, name: &str, target: Option<Target>) {
+    pub(super) fn finish(&mut self, name: &str, target: Option<Target>, took: Duration) {
+        self.seconds = took.as_secs_f64();
         self.case.insert_str(0, name);
         self.target = target;
         self.met = target.map(|target| match target {
@@ -134,7 +138,7 @@ mod tests {
             (row.value, row.baseline_value, row.ratio, row.spread),
             (2.0, 4.0, 0.5, [0.25, 1.0])
         );
-        row.finish("case", Some(Target::AtLeast(0.6)));
+        row.finish("case", Some(Target::AtLeast(0.6)), Duration::ZERO);
         assert_eq!(row.met, Some(false));
         assert!(row.to_string().contains("MISSED"));
     }

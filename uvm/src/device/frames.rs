@@ -166,7 +166,9 @@ impl Memory for Frames {
 
     unsafe fn start(&self, transfers: &[Transfer], priority: Priority) -> Completion {
         const PIECES: usize = CHUNK_SIZE / PIECE;
-        self.lanes.for_each(transfers.len() * PIECES, transfers.len(), priority, |index| {
+        // With few cores, a lane that is woken for part of one chunk would get in the faulter's way.
+        let threads = transfers.len() * (self.lanes.size() / 2).clamp(1, PIECES);
+        self.lanes.for_each(transfers.len() * PIECES, threads, priority, |index| {
             let (transfer, offset) = (transfers[index / PIECES], index % PIECES * PIECE);
             let to = transfer.to.pointer().wrapping_add(offset);
             // SAFETY: the caller gave us both frames, and each index is a different piece.

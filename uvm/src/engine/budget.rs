@@ -3,7 +3,9 @@
 //! An extent is *occupied* while any of its chunks has a frame. After that it is *idle*: it keeps
 //! its memory, so that coming back is free, until another extent needs it.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
 
 use crate::{Chunk, Span};
 
@@ -31,7 +33,7 @@ pub(super) enum Need {
 pub(super) struct Budget {
     capacity: usize,
     /// How many chunks of each occupied extent have a frame.
-    occupied: HashMap<Chunk, usize>,
+    occupied: FxHashMap<Chunk, usize>,
     occupied_size: usize,
     idle: BTreeMap<Chunk, Span>,
     idle_size: usize,
@@ -41,7 +43,7 @@ impl Budget {
     pub(super) fn new(capacity: usize) -> Self {
         Self {
             capacity,
-            occupied: HashMap::new(),
+            occupied: FxHashMap::default(),
             occupied_size: 0,
             idle: BTreeMap::new(),
             idle_size: 0,

@@ -135,7 +135,8 @@ impl Locked<'_> {
         frames.sort_unstable();
         frames.dedup();
         let consecutive = |a: &Placed, b: &Placed| {
-            b.chunk == a.chunk.after(1) && b.frame.home() == a.frame.home().after(1)
+            (b.chunk, b.location) == (a.chunk.after(1), a.location)
+                && b.frame.home() == a.frame.home().after(1)
         };
         for mut run in frames.chunk_by(consecutive) {
             while let Some(first) = run.first() {
@@ -144,15 +145,12 @@ impl Locked<'_> {
                 // frame that is being copied is parked and busy, and nobody maps a busy chunk.
                 let outcome = unsafe { mover.shift(uffd, direction, chunks, first.frame.home()) };
                 let done = outcome.map_or_else(|stuck| stuck.done, |()| run.len());
-                for moved in &run[..done] {
-                    self.update(moved.chunk, |state| match direction {
-                        Direction::Park => state.mapping = None,
-                        Direction::Map => {
-                            (state.mapping, state.unused) =
-                                (Some(Mapping::new(moved.location, true)), false);
-                        }
-                    });
-                }
+                let mapping =
+                    (direction == Direction::Map).then(|| Mapping::new(first.location, true));
+                self.update_all(Span::new(first.chunk, done), |_, state| {
+                    state.mapping = mapping;
+                    state.unused &= mapping.is_none();
+                });
                 if let Err(Stuck { errno, .. }) = outcome {
                     refusals.push(Refusal { chunk: run[done].chunk, errno });
                 }

@@ -9,7 +9,9 @@
 //! evicted as a canary. If it does not come back within the loop's period, the pool has dead chunks,
 //! and the policy is FIFO for one pool's worth of evictions.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
 
 use super::{EvictionPolicy, Fifo};
 use crate::{Chunk, Span};
@@ -29,7 +31,7 @@ pub(crate) struct Adaptive {
     shield: usize,
     /// Time, counted in evictions.
     now: u64,
-    evicted_at: HashMap<Chunk, u64>,
+    evicted_at: FxHashMap<Chunk, u64>,
     evictions: VecDeque<(Chunk, u64)>,
     streak: u64,
     /// How long the latest returning chunk was away.
@@ -52,7 +54,7 @@ impl Adaptive {
             capacity,
             shield: workers.min(capacity / 8),
             now: 0,
-            evicted_at: HashMap::new(),
+            evicted_at: FxHashMap::default(),
             evictions: VecDeque::new(),
             streak: 0,
             period: 0,

@@ -7,8 +7,9 @@ use crate::{Location, Span};
 
 /// Scans followed at once.
 const SCANS: usize = 32;
-/// How much a window grows each time its scan goes on.
-const GROWTH: usize = 4;
+/// The window of a scan's third miss, and how much it grows with each one after that.
+const FIRST_WINDOW: usize = 4;
+const GROWTH: usize = 8;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Heading {
@@ -39,8 +40,9 @@ impl Scan {
         let length = match self.heading {
             // Two neighbouring misses happen by chance.
             None => 1,
-            Some(known) if known == heading => (length * GROWTH).min(miss.limit),
-            Some(_) => return None,
+            Some(known) if known != heading => return None,
+            Some(_) if length == 1 => FIRST_WINDOW.min(miss.limit),
+            Some(_) => (length * GROWTH).min(miss.limit),
         };
         let first = if heading == Heading::Up { end } else { start.before(length) };
         Some(Self { window: Span::new(first, length), heading: Some(heading), ..self })
@@ -80,7 +82,7 @@ mod tests {
         let window = |&index| {
             let (chunk, side) = (allocation.start().after(index), Location::Host);
             let window =
-                policy.window(&Miss { chunk, allocation, side, access: Access::Read, limit: 32 });
+                policy.window(&Miss { chunk, allocation, side, access: Access::Read, limit: 40 });
             assert!(window.contains(chunk));
             window.len()
         };
@@ -89,13 +91,13 @@ mod tests {
 
     #[test]
     fn a_scan_grows_to_the_limit_in_either_direction() {
-        assert_eq!(windows(&[0, 1, 2, 6, 22, 54]), [1, 1, 4, 16, 32, 32]);
-        assert_eq!(windows(&[99, 98, 97, 93, 77]), [1, 1, 4, 16, 32]);
+        assert_eq!(windows(&[0, 1, 2, 6, 38, 78]), [1, 1, 4, 32, 40, 40]);
+        assert_eq!(windows(&[199, 198, 197, 193, 161]), [1, 1, 4, 32, 40]);
     }
 
     #[test]
     fn interleaved_scans_grow_separately() {
-        assert_eq!(windows(&[0, 500, 1, 501, 2, 502, 8, 506]), [1, 1, 1, 1, 4, 4, 16, 16]);
+        assert_eq!(windows(&[0, 500, 1, 501, 2, 502, 8, 506]), [1, 1, 1, 1, 4, 4, 32, 32]);
     }
 
     #[test]

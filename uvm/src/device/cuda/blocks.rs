@@ -35,16 +35,15 @@ impl Reservation {
     ) -> Result<Self> {
         let (mut got, hint) = (0, start.map_or(0, |start| start.address() as cu::CUdeviceptr));
         // SAFETY: the driver takes only addresses that are unused.
-        let reserve = || unsafe {
-            cu::cuMemAddressReserve(&mut got, chunks * CHUNK_SIZE, CHUNK_SIZE, hint, 0)
-        };
+        let reserve =
+            || unsafe { cu::cuMemAddressReserve(&mut got, chunks * CHUNK_SIZE, 0, hint, 0) };
         context.call("reserving addresses on the GPU", reserve)?;
         let reservation =
             Self { context, span: Span::new(Chunk::containing(got as usize), chunks) };
         if start.is_some() && got != hint {
             fail!(
                 Unavailable,
-                "the GPU's driver will not reserve the addresses at {hint:#x}: try another UVM_BASE"
+                "the GPU's driver will not reserve the addresses at {hint:#x}, and offers {got:#x}: try another UVM_BASE"
             );
         }
         Ok(reservation)
