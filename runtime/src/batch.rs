@@ -27,6 +27,8 @@ use crate::{CHUNK_SIZE, Device, Element, Event, Location, Managed, Region, Resul
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub(crate) entries: Vec<(Piece, Location)>,
+    /// The first entry whose device and buffer are of different runtimes.
+    pub(crate) mismatched: Option<usize>,
 }
 
 impl Batch {
@@ -46,7 +48,12 @@ impl Batch {
         buffer: &Managed<T>,
         range: impl RangeBounds<usize>,
     ) -> &mut Self {
-        self.entries.extend(buffer.piece(range).map(|piece| (piece, device.location())));
+        if let Some(piece) = buffer.piece(range) {
+            if piece.check_owner(&device.runtime().shared.engine).is_err() {
+                self.mismatched.get_or_insert(self.entries.len());
+            }
+            self.entries.push((piece, device.location()));
+        }
         self
     }
 

@@ -115,9 +115,12 @@ impl Launch {
     }
 
     pub(crate) fn describe(&self) -> String {
-        match &self.name {
-            Some(name) => format!("kernel {name:?}"),
-            None => format!("the kernel at {}:{}", self.site.file(), self.site.line()),
+        match (&self.name, &self.caller) {
+            (Some(name), _) => format!("kernel {name:?}"),
+            (None, Some(Caller::Address(address))) => {
+                format!("the kernel launched at {address:#x}")
+            }
+            (None, _) => format!("the kernel at {}:{}", self.site.file(), self.site.line()),
         }
     }
 }

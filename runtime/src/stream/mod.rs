@@ -65,6 +65,7 @@ impl Stream {
             (self.runtime().resolve("prefetch", region.into())?, location.into());
         self.prefetch_batch(&Batch {
             entries: piece.map(|piece| (piece, location)).into_iter().collect(),
+            mismatched: None,
         })
     }
 
@@ -76,6 +77,12 @@ impl Stream {
     /// than there is.
     #[track_caller]
     pub fn prefetch_batch(&self, batch: &Batch) -> Result<Event> {
+        if let Some(entry) = batch.mismatched {
+            uvm::fail!(
+                InvalidValue,
+                "prefetch entry {entry}: the device belongs to another runtime than the buffer"
+            );
+        }
         let prefetch = self.runtime().shared.engine.plan_prefetch(batch.entries.clone())?;
         let uses =
             prefetch.pieces().iter().map(|piece| Region::spanning(piece.addresses())).collect();

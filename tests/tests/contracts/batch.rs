@@ -161,3 +161,11 @@ fn a_prefetch_of_one_range_checks_it_and_its_target() {
         refused(stream.prefetch(&x, Location::Device(device)), -30, "no device");
     }
 }
+
+#[test]
+fn another_runtimes_device_is_refused() {
+    let (rt, other) = (exact(1).build().unwrap(), exact(1).build().unwrap());
+    let mut batch = Batch::new();
+    batch.to_device(&other.device(0).unwrap(), &numbered(&rt, 1), ..);
+    refused(rt.stream(0).unwrap().prefetch_batch(&batch), -30, "entry 0");
+}

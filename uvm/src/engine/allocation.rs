@@ -223,7 +223,8 @@ impl Piece {
         &self.allocation.engine
     }
 
-    pub(super) fn check_owner(&self, engine: &Engine) -> Result<()> {
+    /// Fails unless `engine` made it.
+    pub fn check_owner(&self, engine: &Engine) -> Result<()> {
         if !std::ptr::eq(&**self.engine(), engine) {
             fail!(InvalidValue, "{:#x} belongs to another runtime", self.addresses.start);
         }

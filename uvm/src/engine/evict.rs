@@ -123,12 +123,11 @@ impl Locked<'_> {
         let standing = |&chunk: &Chunk| {
             let state = self.chunk(chunk);
             let own = job.legs.iter().any(|leg| leg.to == device && leg.chunks.contains(&chunk));
+            // One that is lent to another device may go: its loan takes it from wherever it is.
             let lent = (state.loans > 0).then(|| self.loans.borrower(chunk)).flatten();
-            // Lent to another device, it is either on its way there or a spare copy.
-            let leaving = lent.is_some_and(|borrower| state.frame(borrower).is_none());
             if own || lent == Some(device) || job.stuck.contains(&chunk) {
                 Standing::Never
-            } else if state.busy || leaving || self.wanted.contains(&chunk) {
+            } else if state.busy || self.wanted.contains(&chunk) {
                 // Its own reservations are lifted whenever it sleeps, so a job never waits for them.
                 if job.is_reserved(chunk) { Standing::Never } else { Standing::Contended }
             } else if self.hints.get(chunk).preferred() == Some(device) {

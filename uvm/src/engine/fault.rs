@@ -71,6 +71,7 @@ impl Locked<'_> {
                     answer = Answer::Remapped;
                 }
                 Touch::Miss => {
+                    self.progress.serving(fault.thread);
                     let miss = Miss {
                         chunk,
                         allocation,

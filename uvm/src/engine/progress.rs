@@ -29,6 +29,8 @@ struct History {
     epoch: u64,
     chunks: VecDeque<Chunk>,
     repeats: u32,
+    /// Faults in a row for which nothing could be done.
+    futile: u32,
 }
 
 #[derive(Debug, Default)]
@@ -51,15 +53,25 @@ impl Progress {
         let repeat = history.chunks.contains(&fault.chunk());
         history.repeats = if repeat { history.repeats.wrapping_add(1) } else { 0 };
         if !repeat {
+            history.futile = 0;
             history.chunks.truncate(CHUNKS_PER_TOUCH - 1);
             history.chunks.push_front(fault.chunk());
         }
         repeat
     }
 
-    /// Whether `thread` has repeated its faults more often than late messages could explain.
-    pub(super) fn is_stuck(&self, thread: ThreadId) -> bool {
-        self.threads.get(&thread).is_some_and(|history| history.repeats > MAX_LATE_MESSAGES)
+    /// Notes that nothing could be done for a fault of `thread`, and says whether that has now
+    /// happened more often in a row than late messages could explain.
+    pub(super) fn is_stuck(&mut self, thread: ThreadId) -> bool {
+        self.threads.get_mut(&thread).is_some_and(|history| {
+            history.futile = history.futile.saturating_add(1);
+            history.futile > MAX_LATE_MESSAGES
+        })
+    }
+
+    /// Notes that a chunk is being brought for `thread`.
+    pub(super) fn serving(&mut self, thread: ThreadId) {
+        self.threads.entry(thread).and_modify(|history| history.futile = 0);
     }
 
     /// `thread` has evidently got past its faults.
