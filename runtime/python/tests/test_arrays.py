@@ -24,14 +24,20 @@ def test_a_view_shares_the_memory_and_keeps_it_alive():
     assert (row == 3).all()
 
 
-def test_memory_is_freed_with_its_last_view(rt):
-    first = rt.zeroed(uvm.TIB * 2, np.uint8)
-    view = np.asarray(first[5:10])
-    del first
-    with pytest.raises(uvm.Error):
-        rt.zeroed(uvm.TIB * 2, np.uint8)
-    del view
-    assert rt.zeroed(uvm.TIB * 2, np.uint8).nbytes == uvm.TIB * 2
+def test_memory_is_freed_with_its_last_view(run):
+    # The address space, which a process shares between its runtimes, has room for only one.
+    run("""
+        import numpy as np
+        import pytest
+        import uvm
+
+        rt = uvm.Runtime(uvm.ThreadDevice("2M"))
+        view = np.asarray(rt.zeroed(2 * uvm.TIB, np.uint8)[5:10])
+        with pytest.raises(uvm.Error):
+            rt.zeroed(2 * uvm.TIB, np.uint8)
+        del view
+        rt.zeroed(2 * uvm.TIB, np.uint8)
+    """)
 
 
 @pytest.mark.parametrize("make", ["alloc_from", "host_buffer_from"])
