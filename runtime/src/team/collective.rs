@@ -7,6 +7,7 @@ use bytemuck::Pod;
 use parking_lot::MutexGuard;
 use uvm::fail;
 
+use super::context::no_such_pe;
 use super::fabric::Fabric;
 use super::round::{Fold, Note, PIECE, Round};
 use super::table::Group;
@@ -205,7 +206,7 @@ impl Team {
             let input = match ranks.get(root) {
                 Some(_) if *rank == root => check_pair(target, source).map(|()| source),
                 Some(_) => Ok(source.part(0, 0)),
-                None => Err(super::context::no_such_pe(root, ranks.size)),
+                None => Err(no_such_pe(root, ranks.size)),
             };
             meeting.exchange(meeting.check(input)?.bytes(), target.bytes(), overlay)
         })
@@ -251,7 +252,7 @@ impl Team {
 }
 
 fn check_pair<T: Pod>(target: Target<'_, T>, source: Source<'_, T>) -> Result<()> {
-    super::context::check_lengths(target, source)?;
+    source.check_len(target.len())?;
     let (to, from) = (target.source().addresses(), source.addresses());
     if to != from && to.start < from.end && from.start < to.end {
         fail!(InvalidValue, "the target and the source overlap, without being the same");

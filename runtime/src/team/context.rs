@@ -5,6 +5,7 @@ use std::thread;
 use bytemuck::Pod;
 use uvm::fail;
 
+use super::fabric::Fabric;
 use super::table::Channel;
 use super::{Source, Target, Team, World};
 use crate::{Error, ErrorKind, Result};
@@ -80,15 +81,10 @@ impl Context {
         pe: usize,
     ) -> Result<()> {
         let (target, source) = (target.into(), source.into());
-        let put = || {
-            check_lengths(target, source)?;
-            let Some((world, pe, address)) = self.locate(target.source(), pe)? else {
-                return Ok(());
-            };
-            // SAFETY: `locate` checked the bytes, and the source has as many.
-            unsafe { world.fabric().put(pe, address, source.bytes()) }
-        };
-        put().map_err(|error| error.context("put"))
+        self.copy("put", target.source(), source, pe, |fabric, pe, address| {
+            // SAFETY: `copy` checked the target's bytes, and the source has as many.
+            unsafe { fabric.put(pe, address, source.bytes()) }
+        })
     }
 
     /// Fills `target` from `pe`'s copy of the symmetric `source`.
@@ -103,13 +99,10 @@ impl Context {
         pe: usize,
     ) -> Result<()> {
         let (target, source) = (target.into(), source.into());
-        let get = || {
-            check_lengths(target, source)?;
-            let Some((world, pe, address)) = self.locate(source, pe)? else { return Ok(()) };
-            // SAFETY: `locate` checked the bytes, and the target has as many.
-            unsafe { world.fabric().get(pe, address, target.bytes()) }
-        };
-        get().map_err(|error| error.context("get"))
+        self.copy("get", source, target.source(), pe, |fabric, pe, address| {
+            // SAFETY: `copy` checked the source's bytes, and the target has as many.
+            unsafe { fabric.get(pe, address, target.bytes()) }
+        })
     }
 
     /// Waits until this context's puts have arrived.
@@ -166,32 +159,30 @@ impl Context {
         Ok((world, channel))
     }
 
-    /// Checks a copy that involves `pe`'s `symmetric` elements. Returns that PE's world rank and
-    /// their address, unless there are none.
-    fn locate<T: Pod>(
+    /// Checks a copy between `pe`'s `remote` elements and `local` ones. Unless there are none, it
+    /// then calls `copy` with that PE's world rank and their address.
+    fn copy<T: Pod>(
         self,
-        symmetric: Source<'_, T>,
+        name: &str,
+        remote: Source<'_, T>,
+        local: Source<'_, T>,
         pe: usize,
-    ) -> Result<Option<(World, usize, usize)>> {
-        let (world, Channel { ranks, .. }) = self.open()?;
-        let pe = ranks.get(pe).ok_or_else(|| no_such_pe(pe, ranks.size))?;
-        let addresses = symmetric.addresses();
-        if addresses.is_empty() {
-            return Ok(None);
-        }
-        world.heap().read().check(&addresses)?;
-        Ok(Some((world, pe, addresses.start)))
+        copy: impl FnOnce(&Fabric, usize, usize) -> Result<()>,
+    ) -> Result<()> {
+        let outcome = self.open().and_then(|(world, Channel { ranks, .. })| {
+            let pe = ranks.get(pe).ok_or_else(|| no_such_pe(pe, ranks.size))?;
+            remote.check_len(local.len())?;
+            let addresses = remote.addresses();
+            if addresses.is_empty() {
+                return Ok(());
+            }
+            world.heap().read().check(&addresses)?;
+            copy(world.fabric(), pe, addresses.start)
+        });
+        outcome.map_err(|error| error.context(name))
     }
 }
 
 pub(super) fn no_such_pe(pe: usize, size: usize) -> Error {
     ErrorKind::InvalidValue.error(format_args!("there is no PE {pe} in a team of {size}"))
-}
-
-pub(super) fn check_lengths<T: Pod>(target: Target<'_, T>, source: Source<'_, T>) -> Result<()> {
-    let (to, from) = (target.len(), source.len());
-    if to != from {
-        fail!(InvalidValue, "the target has {to} elements, but the source has {from}");
-    }
-    Ok(())
 }

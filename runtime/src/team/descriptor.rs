@@ -1,12 +1,12 @@
 //! Handing an open file to another process of the same machine.
 
-use std::fs::{self, File, Metadata};
+use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::os::unix::fs::MetadataExt;
 
 use bytemuck::{Pod, Zeroable};
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
+use nix::sys::stat::{FileStat, fstat, stat};
 
 /// Where a file is open, and its identity, which tells it from whatever may take its number.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -20,7 +20,7 @@ pub(super) struct Descriptor {
 impl Descriptor {
     pub(super) fn of(file: &File) -> io::Result<Self> {
         let (process, number) = (std::process::id().into(), file.as_raw_fd() as u64);
-        Ok(Self { process, number, identity: identity(&file.metadata()?) })
+        Ok(Self { process, number, identity: identity(fstat(file)?) })
     }
 
     /// Opens the file: from this process's own descriptor of that number if it has one, which its
@@ -30,22 +30,25 @@ impl Descriptor {
             return Ok(file);
         }
         let path = format!("/proc/{}/fd/{}", self.process, self.number);
-        let file = fs::metadata(&path).and_then(|found| match identity(&found) == self.identity {
-            true => File::options().read(true).write(writable).open(&path),
-            false => Err(io::Error::other("it is another file")),
-        });
+        let file = match stat(path.as_str()).map(identity) {
+            Ok(found) if found == self.identity => {
+                File::options().read(true).write(writable).open(&path)
+            }
+            Ok(_) => Err(io::Error::other("it is another file")),
+            Err(errno) => Err(errno.into()),
+        };
         file.map_err(|error| io::Error::new(error.kind(), format!("{path}: {error}")))
     }
 
     fn inherited(self) -> Option<File> {
-        // SAFETY: it is only duplicated, which fails if it is not open, until it proves to be ours.
+        // SAFETY: until it proves to be ours it is only looked at, which fails if it is not open.
         let original = unsafe { BorrowedFd::borrow_raw(self.number.try_into().ok()?) };
-        let file = File::from(original.try_clone_to_owned().ok()?);
-        let is_ours = identity(&file.metadata().ok()?) == self.identity;
-        (is_ours && fcntl(original, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).is_ok()).then_some(file)
+        fstat(original).ok().filter(|&found| identity(found) == self.identity)?;
+        fcntl(original, FcntlArg::F_SETFD(FdFlag::FD_CLOEXEC)).ok()?;
+        original.try_clone_to_owned().ok().map(File::from)
     }
 }
 
-fn identity(metadata: &Metadata) -> [u64; 2] {
-    [metadata.dev(), metadata.ino()]
+fn identity(status: FileStat) -> [u64; 2] {
+    [status.st_dev, status.st_ino]
 }

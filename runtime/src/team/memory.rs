@@ -7,9 +7,10 @@ use std::ops::Range;
 
 use bytemuck::Pod;
 use crossbeam::atomic::AtomicCell;
+use uvm::fail;
 
 use super::Symmetric;
-use crate::{AtomicElement, HostBuffer, Managed};
+use crate::{AtomicElement, HostBuffer, Managed, Result};
 
 /// An element of the symmetric heap, which any PE may change at any time.
 ///
@@ -74,6 +75,14 @@ impl<'a, T: Pod> Source<'a, T> {
 
     pub(super) fn len(self) -> usize {
         self.len
+    }
+
+    /// Fails unless the other buffer of a copy, of `len` elements, is as long.
+    pub(super) fn check_len(self, len: usize) -> Result<()> {
+        if self.len != len {
+            fail!(InvalidValue, "one buffer has {} elements, and the other {len}", self.len);
+        }
+        Ok(())
     }
 
     pub(super) fn addresses(self) -> Range<usize> {

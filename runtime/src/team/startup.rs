@@ -128,7 +128,12 @@ fn parse_heap_size(text: &str) -> Result<usize> {
 }
 
 fn window(size: usize, highest: usize) -> Result<Window> {
-    Window::new(size, highest).map_err(|error| error.context("placing a symmetric heap"))
+    Window::new(size, highest).map_err(|error| {
+        error.context(format_args!(
+            "placing a symmetric heap of {} (UVM_SYMMETRIC_SIZE)",
+            Bytes(size)
+        ))
+    })
 }
 
 /// Takes the highest addresses that are free on every PE. Each offers its best, and then goes no

@@ -124,7 +124,7 @@ fn puts_and_gets(world: World, rt: &Runtime) {
 fn bad_copies(world: World) {
     let (pes, cells) = (world.n_pes(), world.alloc::<u64>(2).unwrap());
     refused(DEFAULT.put(&cells, &[1, 2], pes), InvalidValue, &format!("no PE {pes}"));
-    refused(DEFAULT.put(&cells, &[1], 0), InvalidValue, "2 elements, but the source has 1");
+    refused(DEFAULT.put(&cells, &[1], 0), InvalidValue, "2 elements, and the other 1");
     refused(DEFAULT.put(&mut [0], &[1u64], 0), InvalidValue, "symmetric heap");
     refused(DEFAULT.get(&mut [0], &[1u64], 0), InvalidValue, "symmetric heap");
     refused(Context::INVALID.get(&mut [0; 2], &cells, 0), InvalidValue, "INVALID");
@@ -134,7 +134,7 @@ fn bad_copies(world: World) {
     DEFAULT.put(&cells[..0], &[], 0).unwrap();
 
     refused(ALL.broadcast(pes, &cells), InvalidValue, &format!("no PE {pes}"));
-    refused(ALL.reduce_into(Op::Sum, &cells, &[1]), InvalidValue, "the source has 1");
+    refused(ALL.reduce_into(Op::Sum, &cells, &[1]), InvalidValue, "and the other 2");
     let three = world.alloc::<u64>(3).unwrap();
     refused(ALL.reduce_into(Op::Sum, &three[1..], &three[..2]), InvalidValue, "overlap");
     assert!(cells.iter().all(|slot| slot.load() == 0));
