@@ -35,9 +35,9 @@ const WAITING: u32 = 0;
 const ASLEEP: u32 = 1;
 const DONE: u32 = 2;
 
-/// How often a member looks before it sleeps, if every PE can have a core: some tens of
+/// How often a member looks before it sleeps, if every PE can have a core: a few
 /// microseconds, which is what waking it would cost.
-const SPINS: usize = 1000;
+const SPINS: usize = 200;
 
 type Roster = [AtomicU32; MAX_PLACES];
 
