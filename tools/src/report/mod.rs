@@ -89,7 +89,7 @@ fn analyse(path: &Path, plotted: bool) -> Result<(Report, Timeline)> {
         while let Some(record) = reader.next()? {
             replay.add(record);
         }
-        anyhow::Ok(replay.finish(header, reader.cut_at()))
+        anyhow::Ok(replay.finish(header, reader.gaps()))
     };
     // The cause may quote the file.
     replayed().map_err(|error| anyhow!(text::plain(&format!("{}: {error:#}", path.display()))))

@@ -58,8 +58,8 @@ pub(super) fn write(report: &Report, timeline: &Timeline, out: &mut impl Write) 
         let name = format!("{} to {}", it.from.location(), it.to.location());
         for (phase, time) in [("b", it.start), ("e", it.end)] {
             event(json!({
-                "ph": phase, "pid": COPIES, "tid": COPIES, "id": id, "cat": "copy", "name": name,
-                "ts": micros(time),
+                "ph": phase, "pid": COPIES, "tid": COPIES, "cat": "copy", "name": name,
+                "id2": { "local": format!("{id:#x}") }, "ts": micros(time),
                 "args": { "cause": it.cause, "bytes": u64::from(it.chunks) * CHUNK },
             }))?;
         }

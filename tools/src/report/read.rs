@@ -1,10 +1,12 @@
 //! Reading a trace line by line, in constant memory, whatever the file turns out to be.
 
+use std::borrow::Cow;
 use std::io::{BufRead, BufReader, Read};
 
 use anyhow::{Result, anyhow, bail};
+use serde::Deserialize;
 use serde_json::Value;
-use uvm::trace::record::{FORMAT, Header, Record, VERSION};
+use uvm::trace::record::{Event, FORMAT, Header, Record, VERSION};
 use uvm::{Bytes, MIB};
 
 /// Far more than any record takes.
@@ -22,7 +24,16 @@ pub(super) struct Reader<R> {
     input: BufReader<R>,
     line: Vec<u8>,
     number: u64,
-    cut_at: Option<u64>,
+    gaps: Gaps,
+}
+
+/// Lines that were left out.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Gaps {
+    /// The last, if it stops halfway.
+    pub(super) cut_at: Option<u64>,
+    /// The first of a type that this version does not know.
+    pub(super) unknown_at: Option<u64>,
 }
 
 /// Checks the header. The records follow.
@@ -32,12 +43,18 @@ pub(super) fn open<R: Read>(input: R) -> Result<(Header, Reader<R>)> {
     if let Some((_, cause)) = DISGUISES.iter().find(|(magic, _)| start.starts_with(magic)) {
         bail!("line 1: {cause}");
     }
-    let mut reader = Reader { input, line: Vec::new(), number: 0, cut_at: None };
+    let mut reader = Reader { input, line: Vec::new(), number: 0, gaps: Gaps::default() };
     if !reader.advance()? {
         bail!("it is empty, so it is not a uvm trace");
     }
-    let (first, line) =
-        (serde_json::from_slice(reader.text()).unwrap_or(Value::Null), reader.number);
+    let (line, text) = (reader.number, String::from_utf8_lossy(reader.text()));
+    let first: Value = match serde_json::from_str(&text) {
+        Ok(first) => first,
+        Err(error) if text.contains(FORMAT) => {
+            bail!("line {line}: the header is not one line of JSON: {}", cause(&error))
+        }
+        Err(_) => Value::Null,
+    };
     if first["format"] != FORMAT {
         bail!(
             "line {line}: this is not a uvm trace, which begins with a line like \
@@ -61,28 +78,33 @@ impl<R: Read> Reader<R> {
         if !self.advance()? {
             return Ok(None);
         }
-        let error = match serde_json::from_slice(self.text()) {
-            Ok(record) => return Ok(Some(record)),
+        let bytes = self.text();
+        let text = str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::from);
+        let error = match parse(&text) {
+            Ok(record) => {
+                if matches!(record.event, Event::Unknown) {
+                    self.gaps.unknown_at.get_or_insert(self.number);
+                }
+                return Ok(Some(record));
+            }
             Err(error) => error,
         };
         let line = self.number;
-        if serde_json::from_slice::<Header>(self.text()).is_ok_and(|it| it.format == FORMAT) {
+        if serde_json::from_str::<Header>(&text).is_ok_and(|it| it.format == FORMAT) {
             bail!("line {line}: a second trace begins here. Report each from a file of its own");
         }
         // Only the last line can be one that its writer never finished.
         let unfinished = error.is_eof() || !(error.is_data() || self.line.ends_with(b"\n"));
         if unfinished && !self.advance()? {
-            self.cut_at = Some(line);
+            self.gaps.cut_at = Some(line);
             return Ok(None);
         }
-        let cause = error.to_string();
-        let cause = cause.rsplit_once(" at line ").map_or(&*cause, |(cause, _)| cause);
-        bail!("line {line}: this is not a trace record: {cause:.200}")
+        bail!("line {line}: this is not a trace record: {}", cause(&error))
     }
 
-    /// The last line, if it was left out because it stops halfway.
-    pub(super) fn cut_at(&self) -> Option<u64> {
-        self.cut_at
+    /// What was left out.
+    pub(super) fn gaps(&self) -> Gaps {
+        self.gaps
     }
 
     /// Moves to the next line that is not blank, if there is one.
@@ -107,4 +129,32 @@ impl<R: Read> Reader<R> {
     fn text(&self) -> &[u8] {
         self.line.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&self.line).trim_ascii()
     }
+}
+
+/// Buffering a record to find its type takes longer than reading it twice, so the types that make
+/// up most of a trace are read twice.
+fn parse(text: &str) -> serde_json::Result<Record> {
+    #[derive(Deserialize)]
+    struct Envelope<'a> {
+        #[serde(borrow, rename = "type")]
+        kind: Cow<'a, str>,
+        #[serde(default)]
+        time: u64,
+        #[serde(default)]
+        runtime: u32,
+    }
+    let Envelope { kind, time, runtime } = serde_json::from_str(text)?;
+    let event = match &*kind {
+        "fault" => Event::Fault(serde_json::from_str(text)?),
+        "migration" => Event::Migration(serde_json::from_str(text)?),
+        "kernel" => Event::Kernel(serde_json::from_str(text)?),
+        _ => serde_json::from_str(text)?,
+    };
+    Ok(Record { event, time, runtime })
+}
+
+/// The start of the message, without its position: to serde, every line is the first.
+fn cause(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    format!("{:.200}", message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
 }

@@ -71,14 +71,14 @@ fn a_version_1_trace_keeps_opening() {
 }
 
 #[test]
-fn line_ends_a_byte_order_mark_blank_lines_and_later_additions_change_nothing() {
+fn line_ends_a_byte_order_mark_blank_lines_and_later_keys_change_nothing() {
     let (text, plain) = (fixture(), Trace::with(fixture()).json());
     for variant in [
         text.replace('\n', "\r\n"),
         format!("\u{feff}{text}"),
         format!("\n \n{}", text.replace('\n', "\n\r\n\t\n")),
         text.trim_end().to_owned(),
-        text.replace("}\n", ",\"later\":[1]}\n{\"type\":\"later\",\"time\":0}\n"),
+        text.replace("}\n", ",\"later\":[1]}\n"),
     ] {
         assert_eq!(Trace::with(variant).json(), plain);
     }
@@ -98,6 +98,13 @@ fn a_trace_that_is_cut_short_is_reported_up_to_where_it_ends() {
         assert!(warning.contains("warning: the trace is cut short"));
         assert_eq!(warning.contains(&format!("line {line}:")), within_a_line, "{warning}");
     }
+}
+
+#[test]
+fn records_of_a_later_type_are_skipped_with_a_warning() {
+    let report = Trace::with(fixture().replace("}\n", "}\n{\"type\":\"later\"}\n")).json();
+    assert_eq!(report["totals"], Trace::with(fixture()).json()["totals"]);
+    assert!(report["warnings"][0].as_str().unwrap().contains("skipped, the first in line 2"));
 }
 
 #[test]
@@ -130,6 +137,7 @@ fn what_is_not_a_trace_is_refused_with_the_cause_and_the_line() {
             "line 3: this is not a trace record: missing field `address`".into(),
         ),
         (after_header(&"x".repeat(17 << 20)), "line 3: it is too long".into()),
+        (text.replace('\n', "\r"), "line 1: the header is not one line of JSON".into()),
         (text.repeat(2), format!("line {}: a second trace", lines + 1)),
     ] {
         let error = refusal(contents);

@@ -25,14 +25,12 @@ pub struct Header {
 }
 
 /// Every other line.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct Record {
     #[serde(flatten)]
     pub event: Event,
-    #[serde(default)]
     pub time: u64,
     /// Numbered from 1 within the process. Records about the trace itself have 0.
-    #[serde(default)]
     pub runtime: u32,
 }
 

@@ -1,0 +1,114 @@
+//! Making the report, once every record has been played.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+
+use uvm::trace::record::Header;
+
+use super::{Effects, Freed, Replay};
+use crate::report::findings::Case;
+use crate::report::model::{Line, Report, Stall, Stalls};
+use crate::report::read::Gaps;
+use crate::report::symbols::SourceId;
+use crate::report::text::count;
+use crate::report::timeline::{Timeline, Touch};
+
+impl Replay {
+    pub(in crate::report) fn finish(mut self, header: Header, gaps: Gaps) -> (Report, Timeline) {
+        let ended = !self.runtimes.is_empty() && self.runtimes.values().all(|it| it.ended);
+        let complete = gaps.cut_at.is_none() && (self.exited || ended);
+        while let Some((&request, _)) = self.open.last_key_value() {
+            self.end(request, None);
+        }
+        while let Some((&address, live)) = self.live.iter_mut().next() {
+            if complete {
+                live.chunks.end();
+            }
+            self.free(address);
+        }
+
+        let mut findings = Vec::new();
+        for Freed { row: buffer, evidence, runtime, language } in self.freed.values() {
+            let pools = self.runtimes.get(runtime).map_or(&[][..], |runtime| &runtime.pools);
+            let (language, sources) = (*language, &self.sources);
+            findings.extend(Case { buffer, evidence, language, pools, sources }.findings());
+        }
+        findings.sort_by_key(|finding| Reverse(finding.time_lost_ns));
+
+        let mut report = Report {
+            program: header.program,
+            pid: header.pid,
+            duration_ns: self.now,
+            complete,
+            dropped_records: self.dropped,
+            warnings: self.warnings(complete, gaps),
+            findings,
+            lines: self.lines.iter().map(|(&source, did)| self.line(source, did)).collect(),
+            longest_stalls: self
+                .longest
+                .iter()
+                .map(|(it, evicted)| self.stall(it, evicted))
+                .collect(),
+            totals: self.totals,
+            stalls: Stalls::of(self.stalls),
+            buffers: self.freed.into_values().map(|freed| freed.row).collect(),
+            kernels: self.kernels.into_values().collect(),
+        };
+        report.buffers.sort_by_key(|row| row.paging.rank());
+        report.kernels.sort_by_key(|row| (row.paging.rank(), Reverse(row.duration_ns)));
+        report.lines.sort_by_key(|row| row.paging.rank());
+        self.timeline.sources = self.sources.into_labels();
+        (report, self.timeline)
+    }
+
+    fn warnings(&self, complete: bool, Gaps { cut_at, unknown_at }: Gaps) -> Vec<String> {
+        let at = cut_at.map(|line| format!(" in the middle of line {line}")).unwrap_or_default();
+        let cut = format!(
+            "the trace is cut short{at}: the program crashed, was killed or is still running. \
+             This reports it up to where it ends"
+        );
+        let dropped = format!(
+            "{} could not be written in time and had to be dropped, so the totals are too low \
+             and findings may be wrong",
+            count(self.dropped, "record")
+        );
+        let unknown = unknown_at.map(|line| {
+            format!("records of unknown types were skipped, the first in line {line}: upgrade uvm")
+        });
+        let own = [(!complete).then_some(cut), (self.dropped > 0).then_some(dropped), unknown];
+        own.into_iter().flatten().chain(self.sources.warnings()).collect()
+    }
+
+    fn names(&self, allocations: &BTreeSet<usize>) -> BTreeSet<String> {
+        allocations.iter().map(|&id| self.timeline.allocations[id].name.clone()).collect()
+    }
+
+    fn line(&self, source: SourceId, effects: &Effects) -> Line {
+        let source = &self.sources[source];
+        let (file, line) = source.line.clone().unzip();
+        Line {
+            source: source.label.clone(),
+            file,
+            line,
+            function: source.function.clone(),
+            paging: effects.paging,
+            buffers: self.names(&effects.touched),
+            evicted: self.names(&effects.evicted),
+        }
+    }
+
+    fn stall(&self, touch: &Touch, evicted: &BTreeSet<usize>) -> Stall {
+        let allocation = &self.timeline.allocations[touch.allocation];
+        Stall {
+            stall_ns: touch.stall,
+            time_ns: touch.start,
+            thread: touch.thread,
+            side: touch.side.location().to_string(),
+            write: touch.write,
+            buffer: allocation.name.clone(),
+            offset: touch.address - allocation.address,
+            source: self.sources[touch.source].label.clone(),
+            evicted: self.names(evicted),
+        }
+    }
+}
