@@ -60,6 +60,8 @@ pub(super) struct Evidence {
     pub(super) changed: u64,
     /// Write faults of the host on chunks that had been to a device.
     pub(super) host_writes: u64,
+    /// Whether any chunk was duplicated, which shows read-mostly advice.
+    pub(super) read_mostly: bool,
 }
 
 impl Evidence {
@@ -77,6 +79,7 @@ impl Evidence {
         self.most_moves = self.most_moves.max(other.most_moves);
         self.changed += other.changed;
         self.host_writes += other.host_writes;
+        self.read_mostly |= other.read_mostly;
     }
 
     fn tally(&mut self, waste: Waste) -> &mut Tally {
@@ -191,6 +194,7 @@ impl Chunks {
     /// `source` is the line of the request, unless that is a fault.
     pub(super) fn migrate(&mut self, migration: &Migration, source: Option<SourceId>, turn: Turn) {
         let Migration { address, from, to, cause, duration, sample, .. } = *migration;
+        self.evidence.read_mostly |= migration.duplicate;
         if !migration.duplicate {
             self.depart(migration, source);
         }

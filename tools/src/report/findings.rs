@@ -26,7 +26,7 @@ pub(super) struct Case<'a> {
 
 impl Case<'_> {
     pub(super) fn findings(&self) -> Vec<Finding> {
-        let Evidence { tallies, most_moves, changed, host_writes } = self.evidence;
+        let Evidence { tallies, most_moves, changed, host_writes, .. } = self.evidence;
         let enough = |waste| tallies.get(&waste).filter(|tally| tally.chunks >= ENOUGH_CHUNKS);
         let read_only = enough(Waste::Unchanged).is_some_and(|tally| tally.chunks > *changed);
         // If neither side writes, copies are a better cure than staying on the host.
@@ -99,7 +99,8 @@ impl Case<'_> {
             Language::Rust => format!("`{}_device({mib} * MIB)` or ", self.pool(device).builder()),
             Language::C | Language::Python => String::new(),
         };
-        let otherwise = if self.buffer.bytes <= capacity / 2 {
+        // Read-mostly advice would override a preference.
+        let otherwise = if self.buffer.bytes <= capacity / 2 && !self.evidence.read_mostly {
             let [rust, c, python] = spellings(device);
             let call = self.call(
                 &format!("rt.advise(&{{}}, Advice::PreferredLocation({rust}))"),

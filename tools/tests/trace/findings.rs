@@ -85,21 +85,24 @@ fn capacity_thrash_goes_with_the_memory_that_it_asks_for() {
 
 #[test]
 fn capacity_thrash_of_a_small_buffer_goes_with_a_preferred_location() {
-    let run = |advised: bool| {
+    let run = |advice: Advice| {
         Run::of(device(4).eviction(Eviction::Fifo), |rt| {
             let mut hot = named(rt, "hot", 2);
-            advised.then(|| rt.advise(&hot, Advice::PreferredLocation(DEVICE)).unwrap());
+            rt.advise(&hot, advice).unwrap();
             for _ in 0..3 {
+                read_on_device(rt, &hot);
                 bump_on_device(rt, &mut hot);
                 bump_on_device(rt, &mut rt.zeroed(4 * WORDS).unwrap());
             }
         })
     };
-    let before = run(false);
+    let before = run(Advice::UnsetPreferredLocation);
     let call = "`rt.advise(&hot, Advice::PreferredLocation(Location::Device(0)))`";
     assert!(before.advice("capacity-thrash", "hot", 4).contains(call));
-    let moved = [before.counters.bytes_to_device, run(true).clean().bytes_to_device];
-    assert_eq!(moved, [12 * MIB as u64, 4 * MIB as u64]);
+    let moved = [before.counters, run(Advice::PreferredLocation(DEVICE)).clean()];
+    assert_eq!(moved.map(|it| it.bytes_to_device), [12 * MIB as u64, 4 * MIB as u64]);
+    // There it would have no effect.
+    assert!(!run(Advice::ReadMostly).advice("capacity-thrash", "hot", 4).contains(call));
 }
 
 #[test]
