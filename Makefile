@@ -6,7 +6,7 @@ UVM := $(TARGET)/release/uvm
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo bench test test-rust lint lint-rust libclang
+.PHONY: build demo bench test test-rust test-release lint lint-rust libclang
 
 # Each part adds its own targets to these.
 TESTS := test-rust
@@ -28,6 +28,10 @@ lint: $(LINTS)
 
 test-rust: libclang
 	$(CARGO) test --locked
+
+# Not part of `make test`: it builds everything twice more.
+test-release: libclang
+	scripts/check-release
 
 lint-rust: libclang
 	$(CARGO) fmt --all --check
