@@ -100,7 +100,8 @@ pub(crate) fn a_freed_allocation_outlives_the_command_that_uses_it() {
     stream.count(&memory, 0);
     stream.count(&memory, 1);
     let last_user = stream.0.keep_while_used(&allocation);
+    drop(allocation);
     last_user.into_iter().for_each(|event| event.wait().unwrap());
-    drop(Arc::into_inner(allocation).expect("the stream has let go of it"));
+    assert_eq!(memory.get(), u32::MAX, "it was not freed when the command ended");
     stream.end();
 }
