@@ -6,7 +6,6 @@
 use std::mem::{offset_of, zeroed};
 use std::sync::mpsc;
 use std::thread;
-use std::time::Duration;
 
 use libc::{BPF_ABS, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, seccomp_data};
 use nix::errno::Errno;
@@ -53,14 +52,13 @@ impl Call {
         // It is started first, so that the filter does not cover it.
         thread::spawn(move || {
             let listener = listener.recv().unwrap();
-            loop {
+            while has_call(listener) {
                 // SAFETY: all zeros is a request, and each ioctl gets the structure that it expects.
                 unsafe {
                     let mut request: libc::seccomp_notif = zeroed();
                     if libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut request) != 0
                     {
-                        // Every thread that the filter covered may have ended.
-                        thread::sleep(Duration::from_millis(10));
+                        // The call was interrupted, or its thread has ended.
                         continue;
                     }
                     let (error, flags) = match answer(request.data.args) {
@@ -96,6 +94,14 @@ impl Call {
         let listener = unsafe { libc::syscall(libc::SYS_seccomp, mode, flags, &raw const program) };
         Errno::result(listener).expect("seccomp filters are allowed") as libc::c_int
     }
+}
+
+/// Waits for a call, unless every thread that the filter covered has ended.
+fn has_call(listener: libc::c_int) -> bool {
+    let mut state = libc::pollfd { fd: listener, events: libc::POLLIN, revents: 0 };
+    // SAFETY: `state` is the one entry that it is told of.
+    unsafe { libc::poll(&raw mut state, 1, -1) };
+    state.revents & libc::POLLHUP == 0
 }
 
 /// Stops a migration halfway: its sources are parked, its chunks are busy, and no lock is held.

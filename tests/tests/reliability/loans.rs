@@ -5,10 +5,12 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use uvm_runtime::{Access, Advice, CHUNK_SIZE, Loan, Region, Result, Runtime};
+use uvm_runtime::{Access, Advice, Batch, CHUNK_SIZE, Loan, Region, Result, Runtime};
 use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, numbered};
 
+use crate::intercept::Gate;
 use crate::support::{amid, isolated, send};
+use crate::usage::settle;
 
 fn lend(rt: &Runtime, device: usize, region: impl Into<Region>) -> Result<Loan> {
     rt.device(device)?.lend(&[(region.into(), Access::Read)])
@@ -65,6 +67,32 @@ fn loans_to_two_full_devices_always_get_their_room() {
         };
         amid(2, borrow, || (0..400).for_each(|_| borrow()));
         assert!(is_numbered(&words));
+    });
+}
+
+#[test]
+fn two_loans_that_swap_chunks_between_full_devices_both_get_in() {
+    isolated(|| {
+        let gate = Gate::install();
+        let rt = exact(1).thread_device(CHUNK_SIZE).build().unwrap();
+        let (buffers, stream) = ([numbered(&rt, 1), numbered(&rt, 1)], rt.stream(0).unwrap());
+        let mut batch = Batch::new();
+        for (device, buffer) in rt.devices().zip(&buffers) {
+            batch.to_device(&device, buffer, ..);
+        }
+        let swap = |index: usize| drop(lend(&rt, 1 - index, &buffers[index]).unwrap());
+        // Both loans claim their chunks before either can move.
+        thread::scope(|threads| {
+            gate.halfway(
+                || stream.prefetch_batch(&batch).unwrap(),
+                |_| {
+                    (0..2).for_each(|index| _ = threads.spawn(move || swap(index)));
+                    settle();
+                },
+            );
+        });
+        assert_eq!(buffers.each_ref().map(|buffer| layout(&rt, buffer)), ["1", "0"]);
+        assert!(buffers.iter().all(|buffer| is_numbered(buffer)));
     });
 }
 
