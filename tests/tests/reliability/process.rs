@@ -13,7 +13,7 @@ use nix::sys::signal::Signal;
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use uvm_runtime::Location::Host;
-use uvm_runtime::{CHUNK_SIZE, ErrorKind, Launch, Region};
+use uvm_runtime::{CHUNK_SIZE, ErrorKind, Launch, Mover, Region};
 use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered};
 
 use crate::intercept::{Call, Gate};
@@ -112,7 +112,7 @@ fn a_forked_child_gets_errors_and_can_drop_everything_without_harming_its_parent
     });
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 enum Wild {
     NeverAllocated,
     PastTheEnd,
@@ -125,17 +125,11 @@ enum Wild {
 #[test]
 fn a_touch_of_freed_or_unallocated_addresses_is_a_segmentation_fault() {
     use Wild::*;
-    let wild = [
-        NeverAllocated,
-        PastTheEnd,
-        FreedOnTheHost,
-        FreedOnTheDevice,
-        FreedWithItsRuntime,
-        FreedDuringTheFault,
-    ];
+    let freed = [FreedOnTheHost, FreedOnTheDevice, FreedWithItsRuntime, FreedDuringTheFault];
+    let wild = || [NeverAllocated, PastTheEnd].into_iter().chain(freed);
     let cases: Vec<_> =
-        movers().into_iter().flat_map(|mover| wild.iter().map(move |wild| (mover, wild))).collect();
-    let body = |&(mover, wild): &(_, &Wild)| {
+        movers().into_iter().flat_map(|mover| wild().map(move |wild| (mover, wild))).collect();
+    let body = |&(mover, wild): &(_, Wild)| {
         let rt = exact(1).mover(mover).build().unwrap();
         let words = numbered(&rt, 1);
         let mut address = words.as_ptr().expose_provenance();
@@ -150,14 +144,14 @@ fn a_touch_of_freed_or_unallocated_addresses_is_a_segmentation_fault() {
             FreedWithItsRuntime => drop((words, rt)),
             FreedDuringTheFault => {
                 let (gate, stream) = (Gate::install(), rt.stream(0).unwrap());
-                let (region, mut words) = (Region::from(&words), Some(words));
+                let region = Region::from(&words);
                 // The lanes are older than the gate, but one chunk is copied by the stream's thread.
                 let prefetch = || stream.prefetch(region, DEVICE).unwrap();
                 let toucher = gate.halfway(prefetch, |_| {
                     let toucher = thread::spawn(move || while touch(address) == 0 {});
                     settle();
                     println!("{READY}");
-                    words.take();
+                    drop(words);
                     toucher
                 });
                 return toucher.join().unwrap();
@@ -172,17 +166,17 @@ fn a_touch_of_freed_or_unallocated_addresses_is_a_segmentation_fault() {
 #[test]
 fn a_failure_inside_the_fault_service_aborts_with_a_message() {
     static FAILING: AtomicBool = AtomicBool::new(false);
-    // Probing for movers would start the fault service before the filter is there to cover it.
     let cases = [
-        ("mremap", Some(Call::WAKE), Errno::EIO, "uvm: fatal: cannot wake"),
-        ("mremap", Some(Call::POPULATE), Errno::ENOMEM, "out of memory"),
-        ("mremap", None, Errno::EPERM, "uvm: fatal: cannot serve the touch of 0x90000000000"),
-        ("best", None, Errno::EIO, "uvm: fatal: cannot serve the touch of 0x90000000000"),
+        (Mover::Mremap, Some(Call::WAKE), Errno::EIO, "uvm: fatal: cannot wake"),
+        (Mover::Mremap, Some(Call::POPULATE), Errno::ENOMEM, "out of memory"),
+        (Mover::Mremap, None, Errno::EPERM, "uvm: fatal: cannot serve the touch of 0x90000000000"),
+        (Mover::Move, None, Errno::EIO, "uvm: fatal: cannot serve the touch of 0x90000000000"),
     ];
-    let body = |&(mover, call, errno, _): &(&str, Option<Call>, Errno, &str)| {
-        let probe = forked(|| movers()[0] == uvm_runtime::Mover::Move);
+    let body = |&(mover, call, errno, _): &(Mover, Option<Call>, Errno, &str)| {
+        // Probing here would start the fault service before the filter is there to cover it.
+        let probe = forked(|| movers()[0] == Mover::Move);
         let has_move = waitpid(probe, None) == Ok(WaitStatus::Exited(probe, 0));
-        let mover = if mover == "best" && has_move { "move" } else { "mremap" }.parse().unwrap();
+        let mover = if has_move { mover } else { Mover::Mremap };
         let answer = move |_| if FAILING.load(Relaxed) { Err(errno) } else { Ok(()) };
         call.unwrap_or(Call::of(mover)).intercept(answer);
         let rt = exact(1).mover(mover).build().unwrap();
@@ -217,13 +211,10 @@ fn a_process_exits_with_work_in_flight() {
         let rt = exact(2).mover(mover).build().unwrap();
         let words: &_ = Box::leak(Box::new(rt.zeroed::<AtomicU64>(4 * WORDS).unwrap()));
         let add = move || _ = words[fastrand::usize(..4) * WORDS].fetch_add(1, Relaxed);
-        let (kernels, prefetches) = (rt.stream(0).unwrap(), rt.stream(0).unwrap());
+        let (kernels, same) = (rt.stream(0).unwrap(), rt.clone());
         kernels.launch(Launch::new(), usize::MAX / 2, move |_| add());
         thread::spawn(move || std::iter::repeat_with(add).count());
-        for _ in 0..5000 {
-            prefetches.prefetch(words, DEVICE).unwrap();
-            prefetches.prefetch(words, Host).unwrap();
-        }
+        thread::spawn(move || [DEVICE, Host].iter().cycle().for_each(|&to| send(&same, words, to)));
         eventually("chunks are moving", || rt.counters().migrations > 20);
         process::exit(42);
     };
