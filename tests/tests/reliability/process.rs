@@ -213,8 +213,16 @@ fn a_process_exits_with_work_in_flight() {
         let add = move || _ = words[fastrand::usize(..4) * WORDS].fetch_add(1, Relaxed);
         let (kernels, same) = (rt.stream(0).unwrap(), rt.clone());
         kernels.launch(Launch::new(), usize::MAX / 2, move |_| add());
-        thread::spawn(move || std::iter::repeat_with(add).count());
-        thread::spawn(move || [DEVICE, Host].iter().cycle().for_each(|&to| send(&same, words, to)));
+        thread::spawn(move || {
+            loop {
+                add();
+            }
+        });
+        thread::spawn(move || {
+            loop {
+                send(&same, words, if fastrand::bool() { DEVICE } else { Host });
+            }
+        });
         eventually("chunks are moving", || rt.counters().migrations > 20);
         process::exit(42);
     };

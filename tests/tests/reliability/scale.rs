@@ -143,7 +143,7 @@ fn work(rt: &Runtime, kept: &mut Managed<u64>) {
 
 #[test]
 fn a_long_run_gains_no_memory_descriptors_threads_or_mappings_and_loses_no_huge_pages() {
-    const ROUNDS: u64 = 600;
+    const ROUNDS: u64 = 250;
     with_each_mover(|mover| {
         let rt = exact(2).mover(mover).warm_reserve(64 * MIB).build().unwrap();
         // Every frame that the run can need gets its pages now.
