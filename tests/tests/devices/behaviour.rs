@@ -9,7 +9,7 @@ use uvm_runtime::{
     Access, Advice, Batch, CHUNK_SIZE, DeviceKind, ErrorKind, Launch, Location, Reason, Region,
     Status, Termination,
 };
-use uvm_tests::{DEVICE, WORDS, layout, present_pages};
+use uvm_tests::{Child, DEVICE, WORDS, layout, present_pages};
 
 use crate::kit::{Kit, MANY, is_numbered};
 
@@ -248,7 +248,12 @@ pub(crate) fn the_host_cancels_a_running_kernel(kind: DeviceKind) {
     );
 }
 
+/// In a process of its own: other tests' CUDA calls may wait for the kernel that lingers here.
 pub(crate) fn events_order_streams(kind: DeviceKind) {
+    Child::new().check(|| order_streams(kind));
+}
+
+fn order_streams(kind: DeviceKind) {
     let kit = Kit::new(kind, 4);
     let (other, x, y, flags) = (kit.sibling(), kit.numbered(2), kit.numbered(2), kit.flags());
     let first = kit.linger(Launch::new(), &flags);

@@ -1,9 +1,10 @@
 //! The same few kernels on either kind of device.
 
+use std::collections::HashMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
-use uvm_runtime::cuda::{Geometry, Module, Params};
+use uvm_runtime::cuda::{Function, Geometry, Params};
 use uvm_runtime::{
     Builder, CHUNK_SIZE, DeviceKind, Event, Group, HostBuffer, Launch, Managed, Region, Runtime,
     Stream, Termination,
@@ -18,7 +19,8 @@ pub(crate) const MANY: usize = 1 << 20;
 pub(crate) struct Kit {
     pub(crate) stream: Stream,
     pub(crate) rt: Runtime,
-    module: Option<Module>,
+    /// Loaded beforehand, since loading may wait for a kernel that is running. None for threads.
+    functions: HashMap<&'static str, Function>,
 }
 
 /// # Safety
@@ -46,7 +48,13 @@ impl Kit {
         let device = rt.device(0).unwrap();
         let module =
             device.ordinal().map(|_| device.load_ptx(include_str!("kernels.ptx")).unwrap());
-        Self { stream: device.stream().unwrap(), rt, module }
+        let load = |name| Some((name, module.as_ref()?.function(name).unwrap()));
+        let names = ["add", "sum", "walk", "end", "linger", "crash"];
+        Self {
+            stream: device.stream().unwrap(),
+            rt,
+            functions: names.into_iter().filter_map(load).collect(),
+        }
     }
 
     /// The same device, with another stream.
@@ -54,7 +62,7 @@ impl Kit {
         Self {
             stream: self.rt.stream(0).unwrap(),
             rt: self.rt.clone(),
-            module: self.module.clone(),
+            functions: self.functions.clone(),
         }
     }
 
@@ -75,10 +83,10 @@ impl Kit {
         groups: usize,
         closure: impl Fn(&Group<'_>) + Send + Sync + 'static,
     ) -> Event {
-        match &self.module {
+        match self.functions.get(name) {
             // SAFETY: the kernels use atomics, on the ranges that the callers name.
-            Some(module) => unsafe {
-                self.stream.launch_cuda(launch, &module.function(name).unwrap(), geometry, params)
+            Some(function) => unsafe {
+                self.stream.launch_cuda(launch, function, geometry, params)
             },
             None => self.stream.launch(launch, groups, closure),
         }
