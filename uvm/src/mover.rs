@@ -46,8 +46,9 @@ impl Mover {
         let probe = Segment::new(2).map_err(|e| sys::explain("probing the movers", e))?;
         let (from, to) = (probe.span().start().address(), probe.span().start().after(1).address());
         let tried = uffd.accept_moves(probe.span()).and_then(|()| {
-            // SAFETY: both pages are in `probe`, which nothing else uses.
-            unsafe { uffd.move_pages(from, to, CHUNK_SIZE) }.map_err(|short| short.errno)
+            // SAFETY: both chunks are in `probe`, which nothing else uses.
+            let mut call = |from, to, length| unsafe { uffd.move_pages(from, to, length) };
+            move_bytes(from, to, CHUNK_SIZE, &mut call).map_err(|short| short.errno)
         });
         match (tried, wanted) {
             // The source is empty, which only a kernel that knows the call can find out.

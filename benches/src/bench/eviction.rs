@@ -83,8 +83,8 @@ fn fewest_misses(touches: &[usize], pool: usize) -> usize {
 }
 
 pub(super) fn hot(bench: &mut Bench) -> Result<Vec<Row>> {
-    const SHIFTS: usize = 8;
-    let pool = bench.size / CHUNK_SIZE / 4;
+    const SHIFTS: usize = 4;
+    let pool = bench.size / CHUNK_SIZE / 8;
     let brought = |eviction, touches: &[usize]| {
         let builder = crate::builder(bench.kind, pool * CHUNK_SIZE).thrash_guard(false);
         let data = Data::new(&builder.eviction(eviction).build()?, 2 * pool * CHUNK_SIZE)?;
