@@ -44,6 +44,8 @@ mod buffer;
 mod builder;
 pub mod cuda;
 mod device;
+#[doc(hidden)]
+pub mod internal;
 mod kernel;
 mod region;
 mod registry;

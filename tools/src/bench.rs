@@ -4,8 +4,8 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::Context;
-use uvm::Bytes;
-use uvm_benches::bench::{Bench, CASES, Case, Row};
+use uvm_measure::{Bench, CASES, Case, Row};
+use uvm_runtime::internal::Bytes;
 use uvm_runtime::parse_size;
 
 use crate::options::Device;

@@ -8,8 +8,8 @@ use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use serde::Serialize;
-use uvm::{Bytes, machine};
-use uvm_benches::demo::{self, Demo};
+use uvm_demos::{self as demo, Demo};
+use uvm_runtime::internal::{self, Bytes, machine};
 use uvm_runtime::{CHUNK_SIZE, Location, MIB, Mover, Runtime};
 
 use crate::options::Device;
@@ -96,7 +96,7 @@ impl Check {
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let checks = settings();
     // An exported `UVM_TRACE` is meant for a program, whose trace this would replace.
-    if env::var_os(uvm::trace::REPLACE).is_none() {
+    if env::var_os(internal::trace::REPLACE).is_none() {
         // SAFETY: the process has no other thread yet.
         #[allow(unsafe_code)]
         unsafe {
@@ -158,7 +158,7 @@ impl Report {
 }
 
 fn build(device: Device) -> Result<Runtime> {
-    Ok(uvm_benches::builder(device.into(), CAPACITY).build()?)
+    Ok(internal::builder(device.into(), CAPACITY).build()?)
 }
 
 /// The variables that override programs' settings, and those that only look as if they did.

@@ -14,6 +14,7 @@ use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
+use uvm_runtime::internal;
 
 /// Unified virtual memory in user space
 #[derive(Debug, Parser)]
@@ -51,7 +52,7 @@ fn main() -> ExitCode {
         {
             return ExitCode::SUCCESS;
         }
-        uvm::warn(format_args!("{error:#}"));
+        internal::warn(format_args!("{error:#}"));
         ExitCode::FAILURE
     })
 }

@@ -18,6 +18,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{self, SigHandler, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::{Pid, getpgid, getpgrp, getpid, getppid};
+use uvm_runtime::internal;
 use uvm_runtime::team::job::{Job, MAX_PES, Standing};
 
 /// How long PEs have to end by themselves before they are killed.
@@ -122,11 +123,13 @@ impl Launcher {
             for (pe, standing) in standings.iter().enumerate() {
                 if let Standing::Ending(status) = *standing {
                     if status != 0 {
-                        uvm::warn(format_args!("PE {pe} ended the job with status {status}"));
+                        internal::warn(format_args!("PE {pe} ended the job with status {status}"));
                     }
                     self.stop(None)?;
                     if self.pes[pe].1.is_some_and(|ended| ended.signal() == Some(libc::SIGKILL)) {
-                        uvm::warn(format_args!("PE {pe} was killed: it had {GRACE:?} to exit"));
+                        internal::warn(format_args!(
+                            "PE {pe} was killed: it had {GRACE:?} to exit"
+                        ));
                     }
                     return Ok(status);
                 }
@@ -137,14 +140,17 @@ impl Launcher {
                     Standing::Absent => " without calling init",
                     _ => " without calling finalize",
                 };
-                uvm::warn(format_args!("PE {pe} {}{missed}, so the job stops", describe(status)));
+                internal::warn(format_args!(
+                    "PE {pe} {}{missed}, so the job stops",
+                    describe(status)
+                ));
                 return self.stop(Some(Request::TERMINATE)).map(|()| code(status).max(1));
             }
             if self.pes.iter().all(|(_, status)| status.is_some()) {
                 let Some((pe, status)) = self.ended().find(|(_, status)| !status.success()) else {
                     return Ok(0);
                 };
-                uvm::warn(format_args!("PE {pe} {}", describe(status)));
+                internal::warn(format_args!("PE {pe} {}", describe(status)));
                 return self.stop(Some(Request::TERMINATE)).map(|()| code(status));
             }
             self.sleep()?;

@@ -5,7 +5,8 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::HumanCount;
-use uvm_benches::stress::{self, Report};
+use uvm_runtime::internal;
+use uvm_stress::{self as stress, Report};
 
 use crate::options::Device;
 use crate::output;
@@ -40,7 +41,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         return printed.map(|()| ExitCode::SUCCESS);
     }
     // A failure counts even if nobody is reading stdout.
-    report.failures.iter().for_each(uvm::warn);
+    report.failures.iter().for_each(internal::warn);
     Ok(ExitCode::FAILURE)
 }
 

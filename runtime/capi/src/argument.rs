@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Region, Result};
 
 /// A struct that is passed with its size, because later versions may add fields.

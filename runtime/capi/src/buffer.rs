@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Arena, BufferFlags, RawBuffer, Region};
 
 use crate::argument::{self, Output};

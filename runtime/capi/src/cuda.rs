@@ -2,8 +2,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
-use uvm::fail;
 use uvm_runtime::cuda::{Function, Geometry, Module, Params};
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Launch, Result};
 
 use crate::argument::{Output, array, text};

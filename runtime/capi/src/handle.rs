@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::RwLock;
-use uvm::Engine;
+use uvm_runtime::internal::check_process;
 use uvm_runtime::{Error, ErrorKind, Result};
 
 use crate::argument::Output;
@@ -55,13 +55,13 @@ impl<T: Object> Output<*mut T> {
 /// The object that `handle` stands for.
 pub(crate) fn get<T: Object>(handle: *mut T) -> Result<Arc<T>> {
     // A forked child may have inherited the table locked.
-    Engine::check_process()?;
+    check_process()?;
     find(&TABLE.read(), handle)
 }
 
 /// The same, after which the handle is stale.
 pub(crate) fn take<T: Object>(handle: *mut T) -> Result<Arc<T>> {
-    Engine::check_process()?;
+    check_process()?;
     let mut table = TABLE.write();
     find(&table, handle).inspect(|_| drop(table.remove(&handle.addr())))
 }

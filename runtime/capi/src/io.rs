@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::FILE;
 use nix::errno::Errno;
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Result, hold_in_pieces};
 
 use crate::argument::{Output, check_pointer, range};

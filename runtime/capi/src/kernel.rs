@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 use std::ptr;
 
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Grid, Group, Launch, Result, Termination, trace};
 
 use crate::argument::{Growing, Output, sized, text};

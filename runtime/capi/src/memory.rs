@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::mem::offset_of;
 
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Access, Advice, Location, RawLocation, Region, Residency, Result};
 
 use crate::argument::{self, Growing, Output, array, check_pointer, range, text};

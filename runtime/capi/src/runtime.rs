@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int};
 
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Device, DeviceKind, Mover, Result, Runtime};
 
 use crate::argument::{Growing, Output, array};

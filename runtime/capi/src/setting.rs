@@ -1,6 +1,6 @@
 //! The settings that a runtime is made from.
 
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{
     Builder, CudaDevice, DEFAULT_BASE, DEFAULT_SPAN, DeviceConfig, Eviction, Mover, Result,
     Runtime, ThreadDevice,

@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use crossbeam::channel::{self, Sender};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
+use uvm_runtime::internal;
 use uvm_runtime::{Access, Device, Loan, Region, Result};
 
 use crate::call;
@@ -27,7 +28,7 @@ impl Lender {
         let (requests, queue) = channel::unbounded::<(_, Weak<Answer>)>();
         for _ in 0..threads {
             let (device, queue) = (device.clone(), queue.clone());
-            uvm::spawn("uvm-lender", move || {
+            internal::spawn("uvm-lender", move || {
                 for (range, answer) in queue {
                     if let Some(answer) = answer.upgrade() {
                         _ = answer.set(device.lend(&[range]).map(Some).map(Mutex::new));

@@ -12,6 +12,7 @@ mod runtime;
 mod stream;
 
 use pyo3::prelude::*;
+use uvm_runtime::internal;
 use uvm_runtime::trace::{self, Caller};
 use uvm_runtime::{Error, Result};
 
@@ -25,7 +26,7 @@ fn raise(error: Error) -> PyErr {
 
 /// Runs `work` without the GIL, and turns its failure into a `uvm.Error`.
 fn call<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    uvm::Engine::check_process().and_then(|()| py.detach(work)).map_err(raise)
+    internal::check_process().and_then(|()| py.detach(work)).map_err(raise)
 }
 
 /// As [`call`], for a request that a trace should blame on the program's own line.
@@ -40,6 +41,7 @@ fn traced<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> P
 #[pymodule]
 mod _native {
     use pyo3::prelude::*;
+    use uvm_runtime::internal;
 
     #[pymodule_export]
     use crate::{
@@ -63,11 +65,11 @@ mod _native {
 
     #[pyfunction]
     fn format_size(bytes: usize) -> String {
-        uvm::Bytes(bytes).to_string()
+        internal::Bytes(bytes).to_string()
     }
 
     #[pyfunction]
     fn check_process() -> PyResult<()> {
-        uvm::Engine::check_process().map_err(crate::raise)
+        internal::check_process().map_err(crate::raise)
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::{Access, Advice, BufferFlags, Builder, CudaDevice, Location, ThreadDevice};
 
 use crate::lender::Lender;

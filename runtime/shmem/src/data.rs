@@ -3,8 +3,8 @@
 use std::ffi::{c_double, c_float, c_int, c_long};
 
 use bytemuck::Pod;
-use uvm::fail;
 use uvm_runtime::Result;
+use uvm_runtime::internal::fail;
 use uvm_runtime::team::{Context, Number, Op, Source, Target, Team};
 
 use crate::team::{or_refuse, status_on};

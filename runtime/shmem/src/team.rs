@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_long};
 
-use uvm::fail;
+use uvm_runtime::internal::fail;
 use uvm_runtime::team::{Config, Context, Sharing, Team};
 use uvm_runtime::{ErrorKind, Result};
 

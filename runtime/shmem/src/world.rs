@@ -6,8 +6,8 @@ use std::ptr::{self, NonNull};
 use std::sync::OnceLock;
 
 use parking_lot::Mutex;
-use uvm::fail;
 use uvm_runtime::Result;
+use uvm_runtime::internal::fail;
 use uvm_runtime::team::{Symmetric, Team, World};
 
 use crate::{or_abort, report, status};

@@ -11,7 +11,8 @@ use std::process::ExitCode;
 use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use indicatif::ProgressBar;
-use uvm_benches::demo::{self, Demo, Graph, Outcome, Text};
+use uvm_demos::{self as demo, Demo, Graph, Outcome, Text};
+use uvm_runtime::internal;
 use uvm_runtime::{MIB, parse_size};
 
 use self::report::Report;
@@ -86,7 +87,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     let capacity = args.device_memory.unwrap_or(64 * MIB);
-    let runtime = uvm_benches::builder(args.device.into(), capacity).build()?;
+    let runtime = internal::builder(args.device.into(), capacity).build()?;
     let outcome = {
         // The PEs of a job share one terminal.
         let is_first = std::env::var_os("UVM_PE").is_none_or(|pe| pe == "0");
@@ -135,7 +136,7 @@ impl Args {
                 let graph = self.input.as_deref().map_or_else(|| Graph::random(small), Graph::read);
                 demo::pagerank(demo, &graph?)
             }
-            Workload::Halo => uvm_benches::halo::halo(demo, large),
+            Workload::Halo => demo::halo(demo, large),
             Workload::Lines => demo::lines(demo, text()?),
             Workload::Search => {
                 let needle = self.needle.as_ref().context("search needs --needle TEXT")?;

@@ -4,8 +4,8 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 use serde_json::Value;
-use uvm::Bytes;
-use uvm_benches::demo::Outcome;
+use uvm_demos::Outcome;
+use uvm_runtime::internal::Bytes;
 use uvm_runtime::{Counters, Device};
 
 /// Its fields, and those of the two that it flattens, are the JSON keys.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
 use rangemap::RangeMap;
-use uvm::trace::record::{Answer, Cause, Fault, Migration, Place};
+use uvm_runtime::internal::trace::record::{Answer, Cause, Fault, Migration, Place};
 
 use super::model::CHUNK;
 use super::symbols::SourceId;

@@ -1,6 +1,6 @@
 //! Turning a buffer's avoidable copies into findings, each with the call that would fix it.
 
-use uvm::trace::record::Place;
+use uvm_runtime::internal::trace::record::Place;
 
 use super::chunks::{ENOUGH_MOVES, Evidence, Tally, Waste};
 use super::model::{Buffer, CHUNK, Finding};

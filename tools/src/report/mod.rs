@@ -25,6 +25,7 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, anyhow, bail};
+use uvm_runtime::internal;
 
 use self::model::Report;
 use self::timeline::Timeline;
@@ -49,7 +50,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     args.check()?;
     let (report, timeline) = analyse(&args.file, args.outputs().next().is_some())?;
-    text::warnings(&report).for_each(uvm::warn);
+    text::warnings(&report).for_each(internal::warn);
     if let Some(path) = &args.html {
         save(path, |out| html::write(&report, &timeline, out))?;
     }
@@ -107,8 +108,8 @@ fn identity(path: &Path) -> Option<(u64, u64, Option<&OsStr>)> {
 /// Prints a few lines on stderr about the trace at `path`, or about why it cannot be read.
 pub(crate) fn summarize(path: &Path) {
     match analyse(path, false) {
-        Ok((report, _)) => text::summary(&report, path).into_iter().for_each(uvm::warn),
-        Err(error) => uvm::warn(error),
+        Ok((report, _)) => text::summary(&report, path).into_iter().for_each(internal::warn),
+        Err(error) => internal::warn(error),
     }
 }
 

@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::AddAssign;
 
 use serde::Serialize;
-use uvm::trace::record::{Answer, Fault, Place};
+use uvm_runtime::internal::trace::record::{Answer, Fault, Place};
 
-pub(super) const CHUNK: u64 = uvm::CHUNK_SIZE as u64;
+pub(super) const CHUNK: u64 = uvm_runtime::CHUNK_SIZE as u64;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
@@ -26,7 +26,7 @@ pub(super) struct Report {
     pub(super) longest_stalls: Vec<Stall>,
 }
 
-/// As [`uvm::Counters`], over all the runtimes.
+/// As [`uvm_runtime::Counters`], over all the runtimes.
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Totals {
     pub(super) faults: u64,

@@ -6,8 +6,9 @@ use std::io::{BufRead, BufReader, Read};
 use anyhow::{Result, anyhow, bail};
 use serde::Deserialize;
 use serde_json::Value;
-use uvm::trace::record::{Event, FORMAT, Header, Record, VERSION};
-use uvm::{Bytes, MIB};
+use uvm_runtime::MIB;
+use uvm_runtime::internal::Bytes;
+use uvm_runtime::internal::trace::record::{Event, FORMAT, Header, Record, VERSION};
 
 /// Far more than any record takes.
 const LONGEST_LINE: usize = 16 * MIB;

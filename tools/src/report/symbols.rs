@@ -9,8 +9,9 @@ use std::ops::Index;
 use std::path::Path;
 
 use addr2line::Loader;
-use uvm::trace::Caller;
-use uvm::trace::record::{Fault, Module};
+use uvm_runtime::internal;
+use uvm_runtime::internal::trace::Caller;
+use uvm_runtime::internal::trace::record::{Fault, Module};
 
 use super::unwind::Image;
 
@@ -258,7 +259,7 @@ impl Sources {
 impl Binary {
     fn open(module: &Module) -> Option<Self> {
         let path = Path::new(&module.path);
-        if !path.is_file() || uvm::trace::stamp(path) != module.stamp {
+        if !path.is_file() || internal::trace::stamp(path) != module.stamp {
             return None;
         }
         Some(Self { debug: Loader::new(path).ok()?, image: Image::new(File::open(path).ok()?)? })

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use serde::Serialize;
-use uvm::Bytes;
+use uvm_runtime::internal::Bytes;
 
 use super::model::{Finding, Paging, Report, Stalls, Totals};
 

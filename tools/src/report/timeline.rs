@@ -1,6 +1,6 @@
 //! What happened when, in the little detail that pictures need.
 
-use uvm::trace::record::{Cause, Migration, Place};
+use uvm_runtime::internal::trace::record::{Cause, Migration, Place};
 
 use super::chunks::Places;
 use super::symbols::SourceId;

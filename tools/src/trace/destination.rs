@@ -15,7 +15,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail, ensure};
 use nix::errno::Errno;
 use nix::fcntl::{Flock, FlockArg};
-use uvm::trace::{is_sibling, is_stream, stamp};
+use uvm_runtime::internal::trace::{is_sibling, is_stream, stamp};
 
 /// A file that no other `uvm trace` uses until this is dropped.
 pub(super) struct Destination<'a> {

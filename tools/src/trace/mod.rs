@@ -17,6 +17,7 @@ use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use uvm_runtime::Eviction;
+use uvm_runtime::internal;
 
 use self::destination::Destination;
 use crate::{options, report};
@@ -59,15 +60,15 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 
     let mut command = Command::new(program);
     command.args(&args.command[1..]);
-    command.env("UVM_TRACE", path::absolute(path)?).env(uvm::trace::KEEP, "1");
-    command.env(uvm::trace::REPLACE, destination.as_ref().map_or("", Destination::stamp));
+    command.env("UVM_TRACE", path::absolute(path)?).env(internal::trace::KEEP, "1");
+    command.env(internal::trace::REPLACE, destination.as_ref().map_or("", Destination::stamp));
     command.envs(args.device_memory.map(|bytes| ("UVM_DEVICE_MEMORY", bytes.to_string())));
     command.envs(args.eviction.map(|policy| ("UVM_EVICTION", policy.to_string())));
     command.envs(args.read_ahead.map(|chunks| ("UVM_READ_AHEAD", chunks.to_string())));
     let status = match supervise(&mut command) {
         Ok(status) => status,
         Err(error) => {
-            uvm::warn(format_args!("cannot run {}: {error}", program.display()));
+            internal::warn(format_args!("cannot run {}: {error}", program.display()));
             // As shells do.
             return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
                 127
@@ -123,7 +124,7 @@ fn summarize(program: &Path, path: &Path, destination: &Destination<'_>) {
     const MOST_NAMED: usize = 8;
     let (traces, stale) = (destination.traces(), destination.stale());
     if traces.is_empty() {
-        return uvm::warn(format_args!(
+        return internal::warn(format_args!(
             "there is no trace: {} never used the uvm library, failed to build a runtime, or \
              could not write {}",
             program.display(),
@@ -135,7 +136,7 @@ fn summarize(program: &Path, path: &Path, destination: &Destination<'_>) {
         let names = stale.iter().take(MOST_NAMED).map(|path| path.display().to_string());
         let more = (stale.len() > MOST_NAMED).then(|| format!("{} more", stale.len() - MOST_NAMED));
         let names: Vec<String> = names.chain(more).collect();
-        uvm::warn(format_args!("left from earlier runs: {}", names.join(", ")));
+        internal::warn(format_args!("left from earlier runs: {}", names.join(", ")));
     }
 }
 

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
-use uvm::trace::record::Header;
+use uvm_runtime::internal::trace::record::Header;
 
 use super::{Effects, Freed, Replay};
 use crate::report::findings::Case;

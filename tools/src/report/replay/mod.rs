@@ -6,8 +6,11 @@ mod finish;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use uvm::trace::Caller;
-use uvm::trace::record::{Answer, Cause, Device, Event, Fault, Migration, Place, Record, Use};
+use uvm_runtime::internal;
+use uvm_runtime::internal::trace::Caller;
+use uvm_runtime::internal::trace::record::{
+    Answer, Cause, Device, Event, Fault, Migration, Place, Record, Use,
+};
 
 use super::chunks::{Chunks, Evidence, ONGOING, Turn, Whereabouts};
 use super::model::{Buffer, CHUNK, Kernel, Paging, Totals};
@@ -239,7 +242,7 @@ impl Replay {
         self.open.entry(id).or_insert(open)
     }
 
-    fn launch(&mut self, runtime: u32, kernel: uvm::trace::record::Kernel) {
+    fn launch(&mut self, runtime: u32, kernel: internal::trace::record::Kernel) {
         self.expose(kernel.device, &kernel.ranges, ONGOING);
         let source = self.sources.of_call(kernel.site.clone());
         let source = &self.sources[source].label;

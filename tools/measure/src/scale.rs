@@ -1,6 +1,7 @@
 //! The cases about size.
 
 use anyhow::{Result, ensure};
+use uvm_runtime::internal;
 use uvm_runtime::{Location, Runtime};
 
 use super::data::Data;
@@ -25,7 +26,8 @@ pub(super) fn allocate_all(bench: &mut Bench) -> Result<Vec<Row>> {
 pub(super) fn tenfold(bench: &mut Bench) -> Result<Vec<Row>> {
     check_memory(bench.size, 21)?;
     let size = 10 * bench.size;
-    let mut large = Data::new(&crate::builder(bench.kind, size).warm_reserve(size).build()?, size)?;
+    let mut large =
+        Data::new(&internal::builder(bench.kind, size).warm_reserve(size).build()?, size)?;
     let per_chunk = |data: &mut Data| {
         let took = time(|| {
             data.place(Location::Device(0))

@@ -4,6 +4,7 @@ use std::thread;
 use std::time::Instant;
 
 use anyhow::Result;
+use uvm_runtime::internal;
 use uvm_runtime::{Batch, Location};
 
 use super::data::{Data, WORDS};
@@ -19,7 +20,7 @@ pub(super) const FEW_PAIRS: usize = 5;
 
 /// 1, 2, 4 and so on, up to all the cores.
 pub(super) fn thread_counts() -> Vec<usize> {
-    let cores = uvm::machine::cores();
+    let cores = internal::machine::cores();
     (0..).map(|power| 1 << power).take_while(|&count| count < cores).chain([cores]).collect()
 }
 
@@ -146,8 +147,10 @@ pub(super) fn fault_threads(bench: &mut Bench) -> Result<Vec<Row>> {
 
 pub(super) fn traced(bench: &mut Bench) -> Result<Vec<Row>> {
     let file = tempfile::NamedTempFile::new()?;
-    let mut traced =
-        Data::new(&crate::builder(bench.kind, bench.size).trace(file.path()).build()?, bench.size)?;
+    let mut traced = Data::new(
+        &internal::builder(bench.kind, bench.size).trace(file.path()).build()?,
+        bench.size,
+    )?;
     let row = Row::measure("GB/s", "the same with tracing off", PAIRS, || {
         Ok((traced.migration(HOST, read_in_order)?, bench.data.migration(HOST, read_in_order)?))
     })?;
@@ -157,7 +160,7 @@ pub(super) fn traced(bench: &mut Bench) -> Result<Vec<Row>> {
 /// The first migration of a new runtime, whose device has yet to get its memory.
 pub(super) fn cold(bench: &mut Bench) -> Result<Vec<Row>> {
     let sample = |bench: &mut Bench| {
-        let mut data = Data::new(&crate::builder(bench.kind, bench.size).build()?, bench.size)?;
+        let mut data = Data::new(&internal::builder(bench.kind, bench.size).build()?, bench.size)?;
         let rate = data.migration(DEVICE, |data| data.place(DEVICE))?;
         data.verify().map(|()| rate)
     };

@@ -1,6 +1,6 @@
 //! `cargo bench [-- CASE…]`: the cases of `uvm bench`, on the thread device.
 
-use uvm_benches::bench::{Bench, Case, DEFAULT_SIZE, Row};
+use uvm_measure::{Bench, Case, DEFAULT_SIZE, Row};
 use uvm_runtime::DeviceKind;
 
 fn main() -> anyhow::Result<()> {

@@ -9,7 +9,7 @@ use std::os::fd::AsFd;
 use std::path::Path;
 
 use anyhow::{Context, Result};
-use uvm::{Bytes, machine};
+use uvm_runtime::internal::{Bytes, machine};
 use uvm_runtime::{CHUNK_SIZE, KIB, MIB, Managed};
 
 use super::Demo;

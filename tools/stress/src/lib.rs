@@ -19,6 +19,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 use serde::Serialize;
 use uvm_runtime::cuda::Function;
+use uvm_runtime::internal;
 use uvm_runtime::{CHUNK_SIZE, Counters, DeviceKind, Managed, Runtime};
 
 use self::actor::{Actor, Step};
@@ -79,7 +80,7 @@ impl Shared {
         let on_gpu = kind == DeviceKind::Cuda;
         let chunks = if on_gpu { 48 } else { 6 };
         let capacity = BUFFERS * chunks / 3 * CHUNK_SIZE;
-        let builder = crate::builder(kind, capacity);
+        let builder = internal::builder(kind, capacity);
         let runtime = if on_gpu { builder } else { builder.thread_device(capacity) }.build()?;
         let load = || runtime.device(0)?.load_ptx(include_str!("visit.ptx"))?.function("visit");
         let gpu_visit = on_gpu.then(load).transpose()?;
@@ -157,7 +158,7 @@ pub fn run(
 ) -> anyhow::Result<Report> {
     let shared = Shared::new(kind)?;
     let mut seeds = fastrand::Rng::with_seed(seed);
-    let actors = (0..uvm::machine::cores().clamp(4, 32))
+    let actors = (0..internal::machine::cores().clamp(4, 32))
         .map(|index| Actor::new(Arc::clone(&shared), index, seeds.fork()))
         .collect::<anyhow::Result<Vec<_>>>()?;
     let (device, mover) = (kind.to_string(), shared.runtime.mover().to_string());

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use uvm_runtime::internal;
 use uvm_runtime::{CHUNK_SIZE, DeviceKind, Eviction, Location, MIB, Runtime};
 
 use super::data::{Data, WORDS, pattern};
@@ -46,7 +47,8 @@ pub(super) fn sweep(bench: &mut Bench) -> Result<Vec<Row>> {
 
     let row = Row::measure("MiB", "the offline optimum (Belady)", FEW_PAIRS, || {
         // A new runtime each time, so that the policy has learned nothing.
-        let runtime = crate::builder(bench.kind, pool * CHUNK_SIZE).thrash_guard(false).build()?;
+        let runtime =
+            internal::builder(bench.kind, pool * CHUNK_SIZE).thrash_guard(false).build()?;
         let mut data = Data::new(&runtime, chunks * CHUNK_SIZE)?;
         let mut brought = Vec::new();
         for _ in 0..=SWEEPS {
@@ -86,7 +88,7 @@ pub(super) fn hot(bench: &mut Bench) -> Result<Vec<Row>> {
     const SHIFTS: usize = 4;
     let pool = bench.size / CHUNK_SIZE / 8;
     let brought = |eviction, touches: &[usize]| {
-        let builder = crate::builder(bench.kind, pool * CHUNK_SIZE).thrash_guard(false);
+        let builder = internal::builder(bench.kind, pool * CHUNK_SIZE).thrash_guard(false);
         let data = Data::new(&builder.eviction(eviction).build()?, 2 * pool * CHUNK_SIZE)?;
         data.stream
             .scope(|s| s.launch(1, |_, ()| touches.iter().for_each(|&chunk| data.touch(chunk))))?;
@@ -109,7 +111,7 @@ pub(super) fn hot(bench: &mut Bench) -> Result<Vec<Row>> {
 }
 
 pub(super) fn random(bench: &mut Bench) -> Result<Vec<Row>> {
-    let small = crate::builder(bench.kind, bench.size / 2).build()?;
+    let small = internal::builder(bench.kind, bench.size / 2).build()?;
     bench.data.place(Location::Host)?;
     let row = Row::measure("ms", "the same with a pool that fits", FEW_PAIRS, || {
         // Longer than the thrash guard stays closed, so that it has to notice again.

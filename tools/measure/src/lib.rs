@@ -15,7 +15,7 @@ mod textbook;
 mod threads;
 
 use anyhow::{Result, bail, ensure};
-use uvm::Bytes;
+use uvm_runtime::internal::{self, Bytes};
 use uvm_runtime::{CHUNK_SIZE, DeviceKind, GIB};
 
 use self::data::Data;
@@ -123,7 +123,7 @@ impl Bench {
         );
         let size = size - size % CHUNK_SIZE;
         check_memory(size, 7)?;
-        let data = Data::new(&crate::builder(kind, size).build()?, size)?;
+        let data = Data::new(&internal::builder(kind, size).build()?, size)?;
         ensure!(
             data.device().capacity() == size,
             "UVM_DEVICE_MEMORY overrides the pools that the cases set: unset it"
@@ -165,7 +165,7 @@ impl std::fmt::Debug for Bench {
 }
 
 fn check_memory(size: usize, times: usize) -> Result<()> {
-    let (needed, available) = (size.saturating_mul(times), uvm::machine::available_memory());
+    let (needed, available) = (size.saturating_mul(times), internal::machine::available_memory());
     ensure!(
         needed <= available,
         "this needs {} of memory, and {} is available: lower --size",

@@ -8,6 +8,7 @@ use anyhow::{Result, bail, ensure};
 use memmap2::MmapMut;
 use userfaultfd::Event;
 use uvm_runtime::CHUNK_SIZE;
+use uvm_runtime::internal;
 
 use super::data::WORDS;
 
@@ -15,7 +16,7 @@ use super::data::WORDS;
 pub(super) fn fault_in(source: &[u64]) -> Result<Duration> {
     let mut region = MmapMut::map_anon(size_of_val(source))?;
     let (start, chunks) = (region.as_mut_ptr().expose_provenance(), source.len() / WORDS);
-    let uffd = uvm::machine::open_userfaultfd()?;
+    let uffd = internal::machine::open_userfaultfd()?;
     uffd.register(region.as_mut_ptr().cast(), region.len())?;
     let words: &[u64] = bytemuck::cast_slice(&region);
 

@@ -6,8 +6,8 @@ use std::ptr;
 use std::time::Duration;
 
 use anyhow::{Context as _, Result};
-use uvm::cuda::{Context, Stream as CudaStream, sys as cu};
 use uvm_runtime::cuda::{Function, Geometry, Params};
+use uvm_runtime::internal::cuda::{Context, Stream as CudaStream, sys as cu};
 use uvm_runtime::{Device, Launch, Location, Stream};
 
 use super::data::{Data, WORDS};

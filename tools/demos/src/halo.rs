@@ -14,7 +14,7 @@ use anyhow::{Context as _, Result, ensure};
 use uvm_runtime::team::{Config, Context, Op, Sharing, Slot, Symmetric, Team, World};
 use uvm_runtime::{DeviceKind, Launch, Managed, Stream};
 
-use crate::demo::{Demo, Outcome, items_in};
+use crate::{Demo, Outcome, items_in};
 
 const SWEEPS: usize = 8;
 /// The rows that are checked at a time.

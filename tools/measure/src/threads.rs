@@ -11,7 +11,8 @@ use anyhow::{Context, Result, ensure};
 use memmap2::{Advice, MmapMut};
 use nix::sched::{CpuSet, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
-use uvm::gang::{Gang, Priority};
+use uvm_runtime::internal;
+use uvm_runtime::internal::gang::{Gang, Priority};
 use uvm_runtime::{CHUNK_SIZE, Device, Stream};
 
 use super::data::{Data, WORDS, pattern};
@@ -97,7 +98,11 @@ impl Threads {
                 if non_temporal {
                     // SAFETY: the pieces are whole, aligned chunks of different buffers.
                     unsafe {
-                        uvm::copy::stream(from.as_ptr().cast(), to.as_mut_ptr().cast(), CHUNK_SIZE)
+                        internal::copy::stream(
+                            from.as_ptr().cast(),
+                            to.as_mut_ptr().cast(),
+                            CHUNK_SIZE,
+                        )
                     };
                 } else {
                     to.copy_from_slice(black_box(from));

@@ -6,6 +6,7 @@
 
 mod edges;
 mod gpu;
+mod halo;
 mod lines;
 mod list;
 mod pagerank;
@@ -24,11 +25,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use serde_json::{Map, Value};
-use uvm::{Bytes, machine};
+use uvm_runtime::internal::{Bytes, machine};
 use uvm_runtime::{DeviceKind, Runtime, Stream};
 
 pub use edges::Graph;
 use gpu::Gpu;
+pub use halo::halo;
 pub use lines::lines;
 pub use list::list;
 pub use pagerank::pagerank;

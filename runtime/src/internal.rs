@@ -1,0 +1,21 @@
+//! What the bindings and the `uvm` command need beyond the stable interface. It may change in any
+//! release.
+//!
+//! They do not depend on the engine's crate, so this list is all that they know of it.
+
+pub use uvm::{Bytes, copy, cuda, fail, gang, machine, spawn, trace, warn};
+
+use crate::{Builder, DeviceKind, Result, Runtime};
+
+/// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
+pub fn check_process() -> Result<()> {
+    uvm::Engine::check_process()
+}
+
+/// Starts to build a runtime with one device of `kind` that holds `capacity` bytes.
+pub fn builder(kind: DeviceKind, capacity: usize) -> Builder {
+    match kind {
+        DeviceKind::Cuda => Runtime::builder().cuda_device(capacity),
+        _ => Runtime::builder().thread_device(capacity),
+    }
+}
