@@ -8,7 +8,7 @@ use std::time::Instant;
 use serde::Serialize;
 
 use crate::device::Frame;
-use crate::sys::uffd::Fault;
+use crate::pages::Fault;
 use crate::trace::record::{self, Answer, Cause, Event, Migration};
 use crate::trace::{Faulting, Tracer, current_request, nanos};
 use crate::{Access, CHUNK_SIZE, Chunk, Location, Span};

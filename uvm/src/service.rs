@@ -10,10 +10,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use crate::gang::spin_until;
+use crate::pages::{Fault, FaultSource};
 use crate::space::Space;
 use crate::sys::thread::{die, spawn};
-use crate::sys::uffd::{Fault, Userfault};
-use crate::sys::{self, Errno};
 use crate::{Result, machine};
 
 /// Long enough for a thread that was just woken to fault again.
@@ -21,7 +20,6 @@ const LINGER: Duration = Duration::from_micros(100);
 
 /// Starts the threads. They run for the life of the process, and sleep while nothing faults.
 pub(crate) fn start(space: &'static Space) -> Result<()> {
-    space.uffd().stop_blocking().map_err(|e| sys::explain("setting up the userfaultfd", e))?;
     for started in 0..(machine::cores() + 1).clamp(4, 17) {
         let body = move || {
             _ = panic::catch_unwind(AssertUnwindSafe(|| serve(space)));
@@ -38,40 +36,36 @@ pub(crate) fn start(space: &'static Space) -> Result<()> {
 }
 
 fn serve(space: &Space) -> ! {
+    let faults = space.faults();
     loop {
-        let fault = next_fault(space.uffd());
-        let fault = fault.unwrap_or_else(|e| die(format_args!("cannot read the userfaultfd: {e}")));
+        let fault = next_fault(faults);
         match space.owner(fault.chunk()) {
-            Some(engine) => engine.serve(fault),
-            None if fault.protected && !space.span().contains(fault.chunk()) => {
-                // A swapped-out page can carry its write protection home with it.
-                _ = space.uffd().unprotect(fault.chunk().into());
-                space.wake(fault.chunk().into());
-            }
+            Some(owner) => owner.serve(fault),
+            None if !space.span().contains(fault.chunk()) => faults.dismiss(fault),
             // The chunk was freed meanwhile. The thread tries again and gets its SIGSEGV.
-            None => space.wake(fault.chunk().into()),
+            None => faults.wake(fault.chunk().into()),
         }
     }
 }
 
-fn next_fault(uffd: &Userfault) -> Result<Fault, Errno> {
+fn next_fault(faults: &dyn FaultSource) -> Fault {
     static AWAKE: Mutex<()> = Mutex::new(());
     static ASLEEP: Mutex<()> = Mutex::new(());
     if let Some(_alone) = AWAKE.try_lock() {
-        let mut taken = Ok(None);
+        let mut taken = None;
         spin_until(LINGER, || {
-            taken = uffd.take_fault();
-            !matches!(taken, Ok(None))
+            taken = faults.take();
+            taken.is_some()
         });
-        if let Some(fault) = taken? {
-            return Ok(fault);
+        if let Some(fault) = taken {
+            return fault;
         }
     }
     let _alone = ASLEEP.lock();
     loop {
-        match uffd.take_fault()? {
-            Some(fault) => return Ok(fault),
-            None => uffd.wait()?,
+        match faults.take() {
+            Some(fault) => return fault,
+            None => faults.wait(),
         }
     }
 }

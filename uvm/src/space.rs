@@ -13,12 +13,11 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 use rangemap::RangeSet;
 
+use crate::gang::Gang;
+use crate::pages::{self, Fault, FaultSource, Mover, PageTable};
 use crate::sys::thread::{die, watch_for_forks};
-use crate::sys::uffd::Userfault;
 use crate::sys::{self, Errno, memory};
-use crate::{
-    Bytes, CHUNK_SIZE, Chunk, Engine, Error, ErrorKind, GIB, Result, Span, TIB, fail, service,
-};
+use crate::{Bytes, CHUNK_SIZE, Chunk, Error, ErrorKind, GIB, Result, Span, TIB, fail, service};
 
 /// Where managed memory begins, unless a setting moves it.
 pub const DEFAULT_BASE: usize = 0x900_0000_0000;
@@ -40,10 +39,16 @@ pub(crate) struct SpaceConfig {
     pub(crate) user_mode_only: bool,
 }
 
+/// Whoever serves the faults of a managed allocation.
+pub(crate) trait Owner: Send + Sync {
+    /// Makes the touch behind `fault` succeed and wakes its thread, now or later.
+    fn serve(&self, fault: Fault);
+}
+
 #[derive(Debug)]
 pub(crate) struct Space {
     span: Span,
-    uffd: Userfault,
+    faults: Box<dyn FaultSource>,
     table: Mutex<Table>,
 }
 
@@ -51,7 +56,7 @@ pub(crate) struct Space {
 struct Table {
     free: RangeSet<Chunk>,
     /// Managed allocations, by first chunk.
-    owners: BTreeMap<Chunk, (Span, Weak<Engine>)>,
+    owners: BTreeMap<Chunk, (Span, Weak<dyn Owner>)>,
     /// Freed spans that could not be made inaccessible yet, for want of a mapping.
     stranded: Vec<Span>,
     /// Their addresses are never in `free` again.
@@ -59,14 +64,14 @@ struct Table {
 }
 
 /// A device's own reservation of a slice, which lasts as long as this does.
-pub(crate) type Claim = Box<dyn std::fmt::Debug + Send>;
+pub(crate) type SliceGuard = Box<dyn std::fmt::Debug + Send>;
 
 /// Addresses that GPUs have reserved too, for the allocations of runtimes that have one.
 #[derive(Debug)]
 struct Slice {
     span: Span,
     free: RangeSet<Chunk>,
-    _claim: Claim,
+    _claim: SliceGuard,
 }
 
 impl Space {
@@ -103,7 +108,7 @@ impl Space {
                 Bytes(bytes)
             );
         }
-        let uffd = Userfault::open(config.user_mode_only)?;
+        let faults = pages::open(config.user_mode_only)?;
         let span = Span::covering(base..base + bytes);
         let doing = format!("reserving {} at {base:#x}", Bytes(bytes));
         memory::reserve(span).map_err(|errno| match errno {
@@ -115,7 +120,7 @@ impl Space {
         })?;
         watch_for_forks();
         let table = Table { free: [span.range()].into(), ..Table::default() };
-        Ok(Self { span, uffd, table: Mutex::new(table) })
+        Ok(Self { span, faults, table: Mutex::new(table) })
     }
 
     fn check(&self, config: SpaceConfig) -> Result<()> {
@@ -128,7 +133,7 @@ impl Space {
                 "an earlier runtime fixed the addresses at {start:#x}..{end:#x}"
             );
         }
-        if config.user_mode_only && !self.uffd.is_user_mode_only() {
+        if config.user_mode_only && !self.is_user_mode_only() {
             fail!(InvalidOperation, "user-mode-only must be set on the process's first runtime");
         }
         Ok(())
@@ -138,12 +143,26 @@ impl Space {
         self.span
     }
 
-    pub(crate) fn uffd(&self) -> &Userfault {
-        &self.uffd
+    pub(crate) fn faults(&self) -> &dyn FaultSource {
+        &*self.faults
+    }
+
+    /// Whether the faults of system calls go unserved, as they do for ordinary users.
+    pub(crate) fn is_user_mode_only(&self) -> bool {
+        self.faults.is_user_mode_only()
+    }
+
+    /// A page table for one engine, and the mover that it uses: `wanted`, or else the best one.
+    pub(crate) fn page_table(
+        &'static self,
+        wanted: Option<Mover>,
+        lanes: Arc<Gang>,
+    ) -> Result<(Arc<dyn PageTable>, Mover)> {
+        self.faults.page_table(wanted, lanes)
     }
 
     /// Takes `count` chunks whose faults go to `owner`.
-    pub(crate) fn take_managed(&self, count: usize, owner: Weak<Engine>) -> Result<Span> {
+    pub(crate) fn take_managed(&self, count: usize, owner: Weak<dyn Owner>) -> Result<Span> {
         let mut table = self.table.lock();
         let gap = table.gaps().find(|gap| gap.len() >= count);
         let span = Span::new(gap.ok_or_else(|| table.exhausted(count))?.start(), count);
@@ -154,8 +173,8 @@ impl Space {
     pub(crate) fn take_sliced(
         &self,
         count: usize,
-        owner: Weak<Engine>,
-        claim: impl FnOnce(Span) -> Result<Claim>,
+        owner: Weak<dyn Owner>,
+        claim: impl FnOnce(Span) -> Result<SliceGuard>,
     ) -> Result<Span> {
         let mut table = self.table.lock();
         let mut gaps =
@@ -165,9 +184,8 @@ impl Space {
         self.open_managed(&mut table, Span::new(start, count), owner)
     }
 
-    fn open_managed(&self, table: &mut Table, span: Span, owner: Weak<Engine>) -> Result<Span> {
-        // Watched before it is opened, so that the kernel never fills a page by itself.
-        table.claim(span, || self.uffd.watch(span).and_then(|()| memory::open(span)))?;
+    fn open_managed(&self, table: &mut Table, span: Span, owner: Weak<dyn Owner>) -> Result<Span> {
+        table.claim(span, || self.faults.watch(span))?;
         table.owners.insert(span.start(), (span, owner));
         Ok(span)
     }
@@ -190,6 +208,22 @@ impl Space {
         Ok(span)
     }
 
+    /// Makes `span` inaccessible, without freeing its addresses until it is released.
+    ///
+    /// # Safety
+    ///
+    /// As [`release`](Self::release).
+    #[allow(dead_code, reason = "no device reaches host memory in place yet")]
+    pub(crate) unsafe fn close(&self, span: Span) {
+        let mut table = self.table.lock();
+        // SAFETY: passed on to the caller.
+        if unsafe { memory::reset(span) }.is_ok() {
+            table.owners.remove(&span.start());
+        }
+        drop(table);
+        self.faults.wake(span);
+    }
+
     /// Makes `span` inaccessible and free for reuse.
     ///
     /// # Safety
@@ -201,7 +235,7 @@ impl Space {
         // SAFETY: passed on to the caller.
         unsafe { table.recycle(span) };
         drop(table);
-        self.wake(span);
+        self.faults.wake(span);
     }
 
     /// Whether any of `span` is in the space and is not ordinary memory.
@@ -214,20 +248,13 @@ impl Space {
     }
 
     /// The engine that serves faults on `chunk`.
-    pub(crate) fn owner(&self, chunk: Chunk) -> Option<Arc<Engine>> {
+    pub(crate) fn owner(&self, chunk: Chunk) -> Option<Arc<dyn Owner>> {
         let table = self.table.lock();
         if table.stranded.iter().any(|span| span.contains(chunk)) {
             die(format_args!("{chunk:?} was touched after it was freed"));
         }
         let (_, (span, owner)) = table.owners.range(..=chunk).next_back()?;
         span.contains(chunk).then(|| owner.upgrade())?
-    }
-
-    /// Makes the threads that wait in `span` try their touch again.
-    pub(crate) fn wake(&self, span: Span) {
-        if let Err(errno) = self.uffd.wake(span) {
-            die(format_args!("cannot wake the threads that wait at {:?}: {errno}", span.start()));
-        }
     }
 }
 
@@ -254,7 +281,7 @@ impl Table {
     fn cut_slice(
         &mut self,
         count: usize,
-        claim: impl FnOnce(Span) -> Result<Claim>,
+        claim: impl FnOnce(Span) -> Result<SliceGuard>,
     ) -> Result<Span> {
         let least = count.next_multiple_of(SLICE_GRAIN);
         let aligned = |gap: Span| {

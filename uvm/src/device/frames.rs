@@ -15,10 +15,10 @@ use parking_lot::Mutex;
 
 use super::{Completion, Frame, Memory, Shape, Transfer, Vacant};
 use crate::gang::{Gang, Priority};
-use crate::space::Space;
+use crate::pages::PageTable;
 use crate::sys::memory::{self, Segment};
 use crate::sys::thread::spawn;
-use crate::{CHUNK_SIZE, Chunk, Mover, Result, copy, sys};
+use crate::{CHUNK_SIZE, Chunk, Result, copy, sys};
 
 /// Frames in a segment. Runs break at its ends.
 const SEGMENT: usize = 1024;
@@ -38,8 +38,7 @@ pub(crate) trait Pinner: Debug + Send + Sync {
 
 #[derive(Debug)]
 pub(crate) struct Frames {
-    space: &'static Space,
-    mover: Mover,
+    pages: Arc<dyn PageTable>,
     lanes: Arc<Gang>,
     /// The most free frames that keep their pages.
     reserve: usize,
@@ -77,13 +76,8 @@ impl Free {
 }
 
 impl Frames {
-    pub(crate) fn new(
-        space: &'static Space,
-        mover: Mover,
-        lanes: Arc<Gang>,
-        reserve: usize,
-    ) -> Self {
-        Self { space, mover, lanes, reserve, free: Arc::default(), pinner: None }
+    pub(crate) fn new(pages: Arc<dyn PageTable>, lanes: Arc<Gang>, reserve: usize) -> Self {
+        Self { pages, lanes, reserve, free: Arc::default(), pinner: None }
     }
 
     /// Has `pinner` pin each frame for as long as it has pages.
@@ -111,7 +105,7 @@ impl Frames {
         // Under `ulimit -v` there may be addresses only for a smaller one.
         let smaller = |_| Segment::new(SEGMENT / 32).or_else(|_| Segment::new(1));
         let segment = Segment::new(SEGMENT).or_else(smaller).map_err(explain)?;
-        self.mover.adopt(self.space.uffd(), segment.span()).map_err(explain)?;
+        self.pages.adopt(segment.span())?;
         free.cold.extend(segment.span().iter().map(Frame::at));
         free.segments.push(segment);
         Ok(())

@@ -11,7 +11,7 @@ use std::num::NonZeroU32;
 use std::ops::Range;
 
 use crate::gang::Priority;
-use crate::space::Claim;
+use crate::space::SliceGuard;
 use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Result, Span, fail};
 
 /// What a device is made of.
@@ -124,7 +124,7 @@ pub(crate) trait Memory: Debug + Send + Sync {
 
     /// Reserves `slice`, where the CPU has nothing mapped, in the device's own page table. Only a
     /// device that is not mappable has one.
-    fn claim(&self, _slice: Span) -> Result<Claim> {
+    fn claim(&self, _slice: Span) -> Result<SliceGuard> {
         Ok(Box::new(()))
     }
 

@@ -44,10 +44,10 @@ impl Engine {
         self.check_size(bytes)?;
         let count = bytes.div_ceil(CHUNK_SIZE);
         let span = match self.memories.iter().find(|memory| !memory.shape().mappable) {
-            Some(device) => {
-                self.space.take_sliced(count, Arc::downgrade(self), |slice| device.claim(slice))
-            }
-            None => self.space.take_managed(count, Arc::downgrade(self)),
+            Some(device) => self
+                .space
+                .take_sliced(count, Arc::<Self>::downgrade(self), |slice| device.claim(slice)),
+            None => self.space.take_managed(count, Arc::<Self>::downgrade(self)),
         }?;
         self.lock()?.allocations.insert(span.start(), span);
         let (engine, addresses) = (Arc::clone(self), span.addresses());

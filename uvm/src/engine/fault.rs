@@ -6,22 +6,21 @@ use std::time::Instant;
 use super::job::Leg;
 use super::state::{Cause, Touch};
 use super::{Engine, Locked};
+use crate::pages::Fault;
 use crate::policy::Miss;
-use crate::sys::memory;
 use crate::sys::process::warn;
 use crate::sys::thread::die;
-use crate::sys::uffd::Fault;
 use crate::trace::Faulting;
 use crate::trace::record::Answer;
 use crate::{Chunk, Error, Location, Result, Span};
 
-impl Engine {
+impl crate::space::Owner for Engine {
     /// Makes the touch behind `fault` succeed and wakes its thread, or aborts (invariant 5).
-    pub(crate) fn serve(&self, fault: Fault) {
+    fn serve(&self, fault: Fault) {
         let traced = self.tracer.begin_fault(&fault);
         let served = self.lock().ok().and_then(|mut engine| engine.serve(fault, traced));
         if let Some(span) = served {
-            self.space.wake(span);
+            self.pages.wake(span);
         }
     }
 }
@@ -61,7 +60,7 @@ impl Locked<'_> {
                     if fault.protected && answer == Answer::Joined {
                         self.allow_writes(chunk);
                     } else if self.progress.is_stuck(fault.thread)
-                        && memory::is_absent(fault.address)
+                        && self.engine.pages.is_absent(fault.address)
                     {
                         die(format_args!(
                             "the page at {:#x} was dropped behind uvm's back, as by madvise: use discard",

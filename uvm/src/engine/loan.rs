@@ -12,8 +12,8 @@ use rangemap::RangeSet;
 use super::job::Leg;
 use super::state::{Cause, Touch};
 use super::{Engine, Locked, Piece, State};
+use crate::pages::Fault;
 use crate::sys::thread::die;
-use crate::sys::uffd::Fault;
 use crate::trace::record::{Event, Use};
 use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, ThreadId, fail};
 
@@ -386,7 +386,7 @@ impl Locked<'_> {
             let fault = self.deferred.remove(index);
             if let Some(span) = self.serve(fault, self.engine.tracer.begin_fault(&fault)) {
                 self.progress.pause();
-                self.engine.space.wake(span);
+                self.engine.pages.wake(span);
             }
             self.announce();
         }

@@ -37,12 +37,11 @@ pub use run::Run;
 use self::state::ChunkState;
 use crate::advice::HintMap;
 use crate::device::Memory;
-use crate::gang::Gang;
 use crate::journal::Journal;
+use crate::pages::{Fault, PageTable};
 use crate::policy::ReadAheadPolicy;
 use crate::space::Space;
 use crate::sys::thread::{die, forked};
-use crate::sys::uffd::Fault;
 use crate::trace::Tracer;
 use crate::{Chunk, Counters, DeviceInfo, Location, Mover, Result, Span, ThreadId, fail};
 
@@ -50,7 +49,7 @@ use crate::{Chunk, Counters, DeviceInfo, Location, Mover, Result, Span, ThreadId
 pub struct Engine {
     space: &'static Space,
     mover: Mover,
-    lanes: Arc<Gang>,
+    pages: Arc<dyn PageTable>,
     /// By [`Location::slot`].
     memories: Vec<Box<dyn Memory>>,
     devices: Vec<DeviceInfo>,
@@ -105,7 +104,7 @@ impl Engine {
 
     /// Whether the faults of system calls go unserved, as they do for ordinary users.
     pub fn is_user_mode_only(&self) -> bool {
-        self.space.uffd().is_user_mode_only()
+        self.space.is_user_mode_only()
     }
 
     /// What has happened so far.

@@ -10,7 +10,7 @@ use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use super::Locked;
-use crate::sys::uffd::Fault;
+use crate::pages::Fault;
 use crate::{Chunk, Span, ThreadId};
 
 /// The most chunks that one instruction can need.

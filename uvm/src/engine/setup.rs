@@ -42,9 +42,9 @@ impl Engine {
             thread_count("copy lanes", config.copy_lanes, machine::cores().min(MAX_DEFAULT_LANES))?;
         let Config { base, span, user_mode_only, .. } = config;
         let space = Space::get(SpaceConfig { base, span, user_mode_only })?;
-        let mover = Mover::choose(space.uffd(), wanted_mover(&config)?)?;
         let lanes = Arc::new(Gang::new("uvm-copy", lanes, || ())?);
-        let frames = |reserve| Frames::new(space, mover, Arc::clone(&lanes), reserve);
+        let (pages, mover) = space.page_table(wanted_mover(&config)?, Arc::clone(&lanes))?;
+        let frames = |reserve| Frames::new(Arc::clone(&pages), Arc::clone(&lanes), reserve);
 
         let (mut devices, mut pinner) = (Vec::new(), None);
         let mut memories: Vec<Box<dyn Memory>> = Vec::new();
@@ -79,7 +79,7 @@ impl Engine {
             space,
             mover,
             read_ahead: config.read_ahead.unwrap_or((16 * lanes.size()).clamp(64, 256)),
-            lanes,
+            pages,
             memories,
             devices,
             policy_failures,

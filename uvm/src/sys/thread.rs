@@ -12,7 +12,7 @@ use crate::{ErrorKind, Result};
 
 /// The kernel's name for a thread, as a fault message gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ThreadId(pub(super) i32);
+pub struct ThreadId(pub(crate) i32);
 
 impl ThreadId {
     /// The calling thread.

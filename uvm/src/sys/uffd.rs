@@ -3,15 +3,13 @@
 use std::ffi::c_void;
 use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
-use std::time::Instant;
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use userfaultfd::{Event, FaultKind, ReadWrite, RegisterMode, Uffd};
+use userfaultfd::{Event, RegisterMode, Uffd};
 
 use super::Errno;
-use super::thread::ThreadId;
-use crate::{Access, Chunk, ErrorKind, Result, Span};
+use crate::{ErrorKind, Result, Span};
 
 const API: u64 = 0xAA;
 const USER_MODE_ONLY: i32 = 1;
@@ -42,23 +40,6 @@ mod ioctl {
     nix::ioctl_write_int_bad!(create, nix::request_code_none!(0xAA, 0x00));
     nix::ioctl_readwrite!(handshake, 0xAA, 0x3F, Handshake);
     nix::ioctl_readwrite!(move_pages, 0xAA, 0x05, Move);
-}
-
-/// A thread that is waiting for a chunk.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Fault {
-    pub(crate) address: usize,
-    pub(crate) access: Access,
-    /// The page was there, but write-protected.
-    pub(crate) protected: bool,
-    pub(crate) thread: ThreadId,
-    pub(crate) received: Instant,
-}
-
-impl Fault {
-    pub(crate) fn chunk(&self) -> Chunk {
-        Chunk::containing(self.address)
-    }
 }
 
 /// A move that stopped early, after `moved` bytes.
@@ -149,23 +130,16 @@ impl Userfault {
         }
     }
 
-    /// Makes [`take_fault`](Self::take_fault) return at once when there is none.
+    /// Makes [`take_event`](Self::take_event) return at once when there is none.
     pub(crate) fn stop_blocking(&self) -> Result<(), Errno> {
         fcntl(self.fd(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop)
     }
 
-    /// The next fault, if one has arrived.
-    pub(crate) fn take_fault(&self) -> Result<Option<Fault>, Errno> {
+    /// The next message, if one has arrived.
+    pub(crate) fn take_event(&self) -> Result<Option<Event>, Errno> {
         match self.uffd.read_event().map_err(errno) {
-            Ok(Some(Event::Pagefault { kind, rw, addr, thread_id })) => Ok(Some(Fault {
-                address: addr.addr(),
-                access: if rw == ReadWrite::Write { Access::Write } else { Access::Read },
-                protected: kind == FaultKind::WriteProtected,
-                thread: ThreadId(thread_id.as_raw()),
-                received: Instant::now(),
-            })),
-            Ok(_) | Err(Errno::EINTR) => Ok(None),
-            Err(errno) => Err(errno),
+            Err(Errno::EINTR) => Ok(None),
+            read => read,
         }
     }
 

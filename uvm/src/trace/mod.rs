@@ -24,7 +24,7 @@ pub use record::Caller;
 use record::{Event, Record};
 use sink::Sink;
 
-use crate::sys::uffd::Fault;
+use crate::pages::Fault;
 use crate::{Config, DeviceInfo, Result, ThreadId, forked};
 
 /// How many runtimes are being traced.

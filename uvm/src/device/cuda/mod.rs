@@ -28,7 +28,7 @@ use self::pins::Pins;
 use super::frames::Pinner;
 use super::{Completion, Frame, Memory, Shape, Transfer, Vacant, capacity_in_chunks};
 use crate::gang::Priority;
-use crate::space::Claim;
+use crate::space::SliceGuard;
 use crate::{
     Access, Bytes, CHUNK_SIZE, Chunk, CudaDevice, DeviceInfo, DeviceKind, GIB, Result, Span, fail,
     machine,
@@ -154,7 +154,7 @@ impl Memory for Gpu {
         Shape { mappable: false, checked, extent, wave: MAX_EXTENT, depth: 3 }
     }
 
-    fn claim(&self, slice: Span) -> Result<Claim> {
+    fn claim(&self, slice: Span) -> Result<SliceGuard> {
         Ok(Box::new(Reservation::at(self.context, slice)?))
     }
 

@@ -2,8 +2,6 @@
 //!
 //! Either way a move is atomic against other threads: a write lands in the frame or faults.
 
-#![allow(unsafe_code)]
-
 use std::fmt;
 use std::str::FromStr;
 
@@ -25,21 +23,21 @@ pub enum Mover {
 
 /// Which way a frame goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Direction {
+pub(super) enum Direction {
     Map,
     Park,
 }
 
 /// A run that stopped early. The first `done` chunks moved, and the others are whole and unmoved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Stuck {
-    pub(crate) done: usize,
-    pub(crate) errno: Errno,
+pub(super) struct Stuck {
+    pub(super) done: usize,
+    pub(super) errno: Errno,
 }
 
 impl Mover {
     /// The mover that was asked for, or else the best one that works here.
-    pub(crate) fn choose(uffd: &Userfault, wanted: Option<Self>) -> Result<Self> {
+    pub(super) fn choose(uffd: &Userfault, wanted: Option<Self>) -> Result<Self> {
         if wanted == Some(Self::Mremap) {
             return Ok(Self::Mremap);
         }
@@ -63,7 +61,7 @@ impl Mover {
     }
 
     /// Makes `homes` fit for parking frames in.
-    pub(crate) fn adopt(self, uffd: &Userfault, homes: Span) -> Result<(), Errno> {
+    pub(super) fn adopt(self, uffd: &Userfault, homes: Span) -> Result<(), Errno> {
         match self {
             Self::Move => uffd.accept_moves(homes),
             // Registered homes would merge with a frame as it arrives. The kernel would then
@@ -78,7 +76,7 @@ impl Mover {
     ///
     /// The frames belong to those chunks of a live allocation, are all at the end they are to
     /// leave, and are not being copied (invariant 6).
-    pub(crate) unsafe fn shift(
+    pub(super) unsafe fn shift(
         self,
         uffd: &Userfault,
         direction: Direction,

@@ -1,0 +1,154 @@
+//! The CPU's page table: putting frames at their chunks' addresses, and hearing of touches.
+//!
+//! A [`FaultSource`] belongs to the process, and each engine gets a [`PageTable`] from it. Both
+//! are implemented with a userfaultfd in [`userfault`], and no other module depends on that.
+
+#![allow(unsafe_code)]
+
+mod mover;
+mod scratch;
+mod userfault;
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub use self::mover::Mover;
+use crate::device::Frame;
+use crate::gang::Gang;
+use crate::sys::{self, Errno};
+use crate::{Access, Chunk, Error, Result, Span, ThreadId};
+
+/// A thread that is waiting for a chunk. The message may be a duplicate, or out of date.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fault {
+    pub(crate) address: usize,
+    pub(crate) access: Access,
+    /// The page was there, but write-protected.
+    pub(crate) protected: bool,
+    pub(crate) thread: ThreadId,
+    pub(crate) received: Instant,
+}
+
+impl Fault {
+    pub(crate) fn chunk(&self) -> Chunk {
+        Chunk::containing(self.address)
+    }
+}
+
+/// A chunk and one of its frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Placed {
+    pub(crate) chunk: Chunk,
+    pub(crate) frame: Frame,
+}
+
+/// A chunk whose frame did not move. It is whole, where it was.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Refusal {
+    pub(crate) chunk: Chunk,
+    pub(crate) errno: Errno,
+}
+
+impl Refusal {
+    /// Whether its pages are pinned by I/O. That passes, and is no reason to fail a hint.
+    pub(crate) fn is_pinned(self) -> bool {
+        self.errno == Errno::EBUSY
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        sys::explain(format_args!("moving the chunk at {:?}", refusal.chunk), refusal.errno)
+    }
+}
+
+/// How [`PageTable::share`] ended for a chunk.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Shared {
+    /// It is mapped read-only, with the same bytes as its other copies.
+    Intact,
+    /// It is mapped, but a write slipped in or it could not be protected. The engine drops the
+    /// other copies and calls [`PageTable::allow_writes`].
+    Written,
+    Refused(Refusal),
+}
+
+/// The changes that an engine makes to the CPU's page table.
+///
+/// Each change is atomic against the program's threads: a write lands in the frame or faults. Many
+/// threads may call at once, on different chunks. Frames are given in any order, each once.
+///
+/// # Safety
+///
+/// For the whole of an `unsafe` call the caller owns the chunks and frames that it passes, and
+/// nothing copies those frames (invariant 6). The chunks belong to a live allocation, and the
+/// frames to a pool whose homes this table has adopted.
+pub(crate) trait PageTable: Debug + Send + Sync {
+    /// Makes a pool's new homes fit for parking frames in.
+    fn adopt(&self, homes: Span) -> Result<()>;
+
+    /// Sends mapped frames home, after which a touch of their chunks faults.
+    unsafe fn park(&self, frames: &[Placed]) -> Vec<Refusal>;
+
+    /// Maps parked frames. They arrive writable. It wakes nobody.
+    unsafe fn map(&self, frames: &[Placed]) -> Vec<Refusal>;
+
+    /// As [`map`](Self::map), but always with the frame's own pages, so that a GPU can pin them at
+    /// the chunk's address. The chunks in `mapped` are mapped writable already, and those of them
+    /// that were mapped by copying are refused with `ENOMEM`.
+    #[allow(dead_code, reason = "no device reaches host memory in place yet")]
+    unsafe fn map_own_pages(&self, unmapped: &[Placed], mapped: &[Placed]) -> Vec<Refusal>;
+
+    /// Maps parked frames that have other copies, read-only, and gives a result for each in order.
+    ///
+    /// The second of each pair is another parked frame in CPU memory with the same bytes, if there
+    /// is one. It saves a copy.
+    unsafe fn share(&self, frames: &[(Placed, Option<Frame>)]) -> Vec<Shared>;
+
+    /// Lifts the write protection of a mapped chunk. It aborts if it cannot.
+    fn allow_writes(&self, chunk: Chunk);
+
+    /// Drops the pages of a mapped chunk that would not park. Its frame is then cold. It aborts if
+    /// it cannot.
+    unsafe fn abandon(&self, placed: Placed);
+
+    /// Whether the page at `address` is not in memory.
+    fn is_absent(&self, address: usize) -> bool;
+
+    /// Makes the threads that wait in `span` try their touch again.
+    fn wake(&self, span: Span);
+}
+
+/// The process's stream of faults. Its methods abort if the stream breaks (invariant 5).
+pub(crate) trait FaultSource: Debug + Send + Sync {
+    /// Turns a reserved, inaccessible `span` into chunks whose touches are reported.
+    fn watch(&self, span: Span) -> Result<(), Errno>;
+
+    /// The next fault, if one has arrived.
+    fn take(&self) -> Option<Fault>;
+
+    /// Sleeps until a fault may have arrived.
+    fn wait(&self);
+
+    /// Makes the threads that wait in `span` try their touch again.
+    fn wake(&self, span: Span);
+
+    /// Lets the thread go on after a fault outside the space, in a pool's homes.
+    fn dismiss(&self, fault: Fault);
+
+    /// Whether the faults of system calls go unreported, as they do for ordinary users.
+    fn is_user_mode_only(&self) -> bool;
+
+    /// A page table that moves frames with `wanted`, or else with the best mover that works here.
+    fn page_table(
+        &'static self,
+        wanted: Option<Mover>,
+        lanes: Arc<Gang>,
+    ) -> Result<(Arc<dyn PageTable>, Mover)>;
+}
+
+/// Opens the best source of faults that this process is allowed.
+pub(crate) fn open(user_mode_only: bool) -> Result<Box<dyn FaultSource>> {
+    Ok(Box::new(userfault::Source::open(user_mode_only)?))
+}
