@@ -1,11 +1,21 @@
-# The tests that need a GPU. `cargo test` reports them as ignored, and these run them if there is one.
+# The tests that need a CUDA driver. `cargo test` reports them as ignored. `make test` runs them on
+# the simulated driver, and again on a real GPU if there is one.
 
-.PHONY: test-gpu test-gpu-if-present
-TESTS += test-gpu-if-present
+.PHONY: test-sim test-gpu test-gpu-if-present
+TESTS += test-sim test-gpu-if-present
+
+GPU_TESTS := --test devices --test demo --test doctor --test manual --test teams
+SIMULATED := CARGO='$(CARGO)' tests/sim-cuda/run
+
+# The simulated driver cannot run what NVRTC compiles, so such tests have `nvrtc` in their names.
+test-sim: libclang
+	$(CARGO) test --locked $(GPU_TESTS) --no-run
+	$(SIMULATED) $(CARGO) test --locked $(GPU_TESTS) -- --ignored --skip nvrtc
+	$(SIMULATED) $(TARGET)/debug/uvm stress --device cuda --seconds 5
 
 test-gpu: libclang
-	$(CARGO) test --locked --test devices --test demo --test doctor --test manual --test teams -- --ignored
+	$(CARGO) test --locked $(GPU_TESTS) -- --ignored
 
 test-gpu-if-present:
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; \
-	else echo 'There is no NVIDIA GPU, so the tests that need one were skipped.'; fi
+	else echo 'There is no NVIDIA GPU, so the tests ran only on the simulated driver.'; fi

@@ -48,7 +48,7 @@ fn termination() -> Outcome {
 
 #[test]
 #[ignore = "needs a GPU and NVRTC"]
-fn cuda() -> Outcome {
+fn cuda_with_nvrtc() -> Outcome {
     include!(examples_of!("cuda"));
     Ok(())
 }

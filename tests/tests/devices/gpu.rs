@@ -254,7 +254,7 @@ fn touching_ones_own_loan_aborts_with_a_message() {
 
 #[test]
 #[ignore = "needs a GPU and NVRTC"]
-fn cuda_c_is_compiled_and_its_errors_are_shown() {
+fn nvrtc_compiles_cuda_c_and_its_errors_are_shown() {
     let kit = gpu(1);
     let (device, x) = (kit.stream.device(), kit.numbered(1));
     let module = device.compile(include_str!("kernels.cu")).unwrap();

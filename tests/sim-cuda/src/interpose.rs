@@ -1,0 +1,84 @@
+//! Replacements for the C library's calls that move or drop pages, which keep [`pages`] informed.
+//!
+//! `mremap` and `syscall` are variadic in C. Linux on x86-64 and on Arm passes variadic integers
+//! like any others, so they are defined here with their longest lists of arguments.
+
+use std::ffi::{c_int, c_long};
+use std::mem::MaybeUninit;
+
+use syscalls::Errno;
+
+use crate::os::PAGE;
+use crate::pages;
+
+/// Whether the program's calls come here, as they do if the library was preloaded.
+pub(crate) fn is_active() -> bool {
+    let library_of = |address| {
+        let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+        // SAFETY: the call only writes `info`, of which all zeros is a valid value too.
+        unsafe {
+            libc::dladdr(address, info.as_mut_ptr());
+            info.assume_init().dli_fbase
+        }
+    };
+    // SAFETY: the name is a C string.
+    let found = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"mremap".as_ptr()) };
+    library_of(found) == library_of(is_active as *const _)
+}
+
+/// # Safety
+///
+/// As for the system call.
+unsafe fn forward(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
+    // SAFETY: passed on to the caller.
+    let call =
+        || Errno::from_ret(unsafe { syscalls::raw::syscall6(number as _, a, b, c, d, e, f) });
+    let pages = |start: usize, bytes: usize| {
+        start..start.saturating_add(bytes).saturating_add(PAGE - 1) / PAGE * PAGE
+    };
+    let drops =
+        [libc::MADV_DONTNEED, libc::MADV_DONTNEED_LOCKED, libc::MADV_FREE, libc::MADV_REMOVE];
+    let outcome = match number {
+        libc::SYS_mremap => {
+            let (old, kept) = (pages(a, b), pages(a, b.min(c)));
+            let replaced = if d as c_int & libc::MREMAP_FIXED != 0 { pages(e, c) } else { 0..0 };
+            pages::follow(&[replaced, kept.end..old.end], kept, call)
+        }
+        libc::SYS_mmap if d as c_int & libc::MAP_FIXED == 0 => call(),
+        libc::SYS_madvise if !drops.contains(&(c as c_int)) => call(),
+        libc::SYS_mmap | libc::SYS_munmap | libc::SYS_madvise => {
+            pages::follow(&[pages(a, b)], 0..0, call)
+        }
+        _ => call(),
+    };
+    outcome.map(|value| value as isize).unwrap_or_else(|errno| {
+        // SAFETY: the location is this thread's `errno`.
+        unsafe { *libc::__errno_location() = errno.into_raw() };
+        -1
+    })
+}
+
+macro_rules! replace {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty = $number:expr, $list:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+            // SAFETY: the caller keeps the rules of the function that this one replaces.
+            unsafe { forward($number, $list) as $result }
+        }
+    )*};
+}
+
+replace! {
+    syscall(number: c_long, a: usize, b: usize, c: usize, d: usize, e: usize, f: usize) -> isize =
+        number, [a, b, c, d, e, f];
+    mmap(at: usize, bytes: usize, rights: c_int, flags: c_int, file: c_int, offset: usize) -> isize =
+        libc::SYS_mmap, [at, bytes, rights as _, flags as _, file as _, offset];
+    mmap64(at: usize, bytes: usize, rights: c_int, flags: c_int, file: c_int, offset: usize) -> isize =
+        libc::SYS_mmap, [at, bytes, rights as _, flags as _, file as _, offset];
+    munmap(at: usize, bytes: usize) -> c_int =
+        libc::SYS_munmap, [at, bytes, 0, 0, 0, 0];
+    madvise(at: usize, bytes: usize, advice: c_int) -> c_int =
+        libc::SYS_madvise, [at, bytes, advice as _, 0, 0, 0];
+    mremap(from: usize, old: usize, new: usize, flags: c_int, to: usize) -> isize =
+        libc::SYS_mremap, [from, old, new, flags as _, if flags > libc::MREMAP_MAYMOVE { to } else { 0 }, 0];
+}

@@ -1,0 +1,308 @@
+//! The host twins of the project's kernels. Each does the work of its whole grid.
+//!
+//! To add one, write a function that follows the kernel's `.cu` file, and list it in [`TWINS`].
+//! Pointers are `usize` addresses on the GPU, which only the [`Bus`] can follow.
+
+use std::sync::Arc;
+
+use bytemuck::Pod;
+use parking_lot::Mutex;
+
+use crate::bus::Bus;
+use crate::{Result, Status, driver};
+
+pub(crate) type Twin = fn(&mut Bus, &Launch) -> Result;
+
+/// Each kernel's name in PTX, its number of parameters, and its twin.
+pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
+    // The device tests, the conformance suite and the C test.
+    ("add", 4, add),
+    ("add", 2, add_one_each),
+    ("sum", 3, sum),
+    ("walk", 2, walk),
+    ("end", 2, end),
+    ("linger", 2, linger),
+    ("crash", 0, crash),
+    ("poll", 2, poll),
+    // The stress test and the benchmarks.
+    ("visit", 5, visit),
+    ("increment", 1, increment),
+    ("nothing", 0, |_, _| Ok(())),
+    // The demos.
+    ("saxpy", 4, saxpy),
+    ("stencil", 5, stencil),
+    ("pingpong", 2, pingpong),
+    ("list", 2, list),
+    ("lines", 4, lines),
+    ("search", 8, search),
+    // Teams.
+    ("sweep", 9, sweep),
+    ("uvm_team_setup", 3, team_setup),
+    ("describe", 3, describe),
+];
+
+/// A module's `__device__` variables.
+pub(crate) struct Globals {
+    world: [i32; 2],
+    shared_team: usize,
+}
+
+impl Default for Globals {
+    fn default() -> Self {
+        Self { world: [-1; 2], shared_team: 0 }
+    }
+}
+
+/// What a kernel was launched with.
+pub(crate) struct Launch {
+    pub(crate) blocks: usize,
+    pub(crate) threads_per_block: usize,
+    pub(crate) params: Vec<Vec<u8>>,
+    pub(crate) globals: Arc<Mutex<Globals>>,
+}
+
+impl Launch {
+    fn param<T: Pod>(&self, index: usize) -> T {
+        bytemuck::pod_read_unaligned(&self.params[index])
+    }
+
+    /// The first parameters, which are all pointers or 64-bit numbers.
+    fn words<const N: usize>(&self) -> [usize; N] {
+        std::array::from_fn(|index| self.param(index))
+    }
+
+    fn threads(&self) -> usize {
+        self.blocks * self.threads_per_block
+    }
+}
+
+/// A `uvm_control *`, with the functions of `uvm_device.cuh`.
+struct Control(usize);
+
+impl Control {
+    const SUCCESS: u32 = 1;
+    const FAILURE: u32 = 2;
+
+    fn should_stop(&self, bus: &mut Bus) -> Result<bool> {
+        Ok(bus.load::<u64>(self.0)? != 0)
+    }
+
+    fn group_begin(&self, bus: &mut Bus) -> Result<bool> {
+        if self.should_stop(bus)? { Ok(false) } else { bus.atomic_add(self.0 + 8, 1).map(|_| true) }
+    }
+
+    fn terminate(&self, bus: &mut Bus, how: u32) -> Result {
+        bus.atomic_or(self.0, how).map(drop)
+    }
+}
+
+fn add(bus: &mut Bus, launch: &Launch) -> Result {
+    let [words, count, step, amount] = launch.words();
+    (0..count)
+        .step_by(step)
+        .try_for_each(|i| bus.atomic_add(words + 8 * i, amount as u64).map(drop))
+}
+
+fn add_one_each(bus: &mut Bus, launch: &Launch) -> Result {
+    let [words, amount] = launch.words();
+    (0..launch.threads()).try_for_each(|i| bus.atomic_add(words + 8 * i, amount as u64).map(drop))
+}
+
+fn sum(bus: &mut Bus, launch: &Launch) -> Result {
+    let ([words, count, total], mut own) = (launch.words(), 0u64);
+    for i in 0..count {
+        own = own.wrapping_add(bus.load(words + 8 * i)?);
+    }
+    bus.atomic_add(total, own).map(drop)
+}
+
+fn walk(bus: &mut Bus, launch: &Launch) -> Result {
+    let [mut node, total] = launch.words();
+    while node != 0 {
+        let sum = bus.load::<u64>(total)?.wrapping_add(bus.load(node)?);
+        bus.store(total, sum)?;
+        node = bus.load(node + 8)?;
+    }
+    Ok(())
+}
+
+fn end(bus: &mut Bus, launch: &Launch) -> Result {
+    let (how, control) = (launch.param::<u64>(0), Control(launch.param(1)));
+    for block in 0..launch.blocks {
+        if control.group_begin(bus)? && block == 0 {
+            control.terminate(bus, how as u32 & (Control::SUCCESS | Control::FAILURE))?;
+        }
+    }
+    Ok(())
+}
+
+fn linger(bus: &mut Bus, launch: &Launch) -> Result {
+    let (flags, control) = (launch.param::<usize>(0), Control(launch.param(1)));
+    if control.group_begin(bus)? {
+        bus.store(flags, 1u64)?;
+        while bus.load::<u64>(flags + 8)? == 0 && !control.should_stop(bus)? {
+            bus.idle()?;
+        }
+    }
+    Ok(())
+}
+
+fn crash(_: &mut Bus, _: &Launch) -> Result {
+    Err(driver::kill(Status::CUDA_ERROR_LAUNCH_FAILED, "a kernel trapped"))
+}
+
+fn poll(bus: &mut Bus, launch: &Launch) -> Result {
+    let [flags, word] = launch.words();
+    loop {
+        let last = bus.load::<u64>(flags + 8)? != 0;
+        let seen: u64 = bus.load(word)?;
+        bus.store(flags + 16, seen)?;
+        bus.store(flags, 1u64)?;
+        if last {
+            return Ok(());
+        }
+        bus.idle()?;
+    }
+}
+
+fn visit(bus: &mut Bus, launch: &Launch) -> Result {
+    const WORDS_PER_PAGE: usize = 512;
+    let [chunk, actor, first, writes, wrong] = launch.words();
+    for page in 0..launch.threads_per_block {
+        let word = chunk + 8 * (page * WORDS_PER_PAGE + (actor + 8 * page) % WORDS_PER_PAGE);
+        let key = (word | 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        for version in first..first + writes.max(1) {
+            let (found, expected) = (bus.load::<usize>(word)?, key.wrapping_mul(version));
+            if writes > 0 {
+                bus.store(word, key.wrapping_mul(version + 1))?;
+            }
+            if found != expected {
+                bus.store(wrong + 8 * page, found ^ expected)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Replaces each of `count` words with `change` of it, not atomically.
+fn update(bus: &mut Bus, words: usize, count: usize, change: impl Fn(u64) -> u64) -> Result {
+    (0..count).try_for_each(|i| {
+        let old = bus.load(words + 8 * i)?;
+        bus.store(words + 8 * i, change(old))
+    })
+}
+
+fn increment(bus: &mut Bus, launch: &Launch) -> Result {
+    update(bus, launch.param(0), 2 * launch.threads(), |word| word.wrapping_add(1))
+}
+
+fn saxpy(bus: &mut Bus, launch: &Launch) -> Result {
+    let (a, [x, y, count]) = (launch.param::<f32>(0), [1, 2, 3].map(|i| launch.param::<usize>(i)));
+    (0..launch.threads().min(count)).try_for_each(|i| {
+        let new = a.mul_add(bus.load(x + 4 * i)?, bus.load(y + 4 * i)?);
+        bus.store(y + 4 * i, new)
+    })
+}
+
+fn stencil(bus: &mut Bus, launch: &Launch) -> Result {
+    let [old, length, start, next, count] = launch.words();
+    (start..start + launch.threads().min(count)).try_for_each(|i| {
+        let mut cell = |i: usize| bus.load::<f32>(old + 4 * i.min(length - 1));
+        let (left, own, right) = (cell(i.saturating_sub(1))?, cell(i)?, cell(i + 1)?);
+        bus.store(next + 4 * (i - start), ((left + own) + (own + right)) * 0.25)
+    })
+}
+
+fn pingpong(bus: &mut Bus, launch: &Launch) -> Result {
+    let [words, count] = launch.words();
+    update(bus, words, launch.threads().min(count), |word| word.wrapping_mul(3))
+}
+
+fn list(bus: &mut Bus, launch: &Launch) -> Result {
+    let [heads, count] = launch.words();
+    (0..launch.threads().min(count)).map(|i| heads + 16 * i).try_for_each(|head| {
+        let (mut digest, mut node) = (0u64, bus.load::<usize>(head + 8)?);
+        while node != 0 {
+            digest = digest.wrapping_mul(31).wrapping_add(bus.load(node)?);
+            node = bus.load(node + 8)?;
+        }
+        bus.store(head, digest)
+    })
+}
+
+fn lines(bus: &mut Bus, launch: &Launch) -> Result {
+    let [text, length, tile, total] = launch.words();
+    (0..launch.blocks).map(|block| block * tile).try_for_each(|start| {
+        let bytes = bus.read(text + start, tile.min(length.saturating_sub(start)))?;
+        bus.atomic_add(total, bytes.iter().filter(|&&byte| byte == b'\n').count() as u64).map(drop)
+    })
+}
+
+fn search(bus: &mut Bus, launch: &Launch) -> Result {
+    let [text, first, limit, tile, needle, length, found, control] = launch.words();
+    let control = Control(control);
+    for start in (0..launch.blocks).map(|block| first + block * tile) {
+        if !control.group_begin(bus)? {
+            break;
+        }
+        for at in (start..start + tile).take_while(|at| at + length <= limit) {
+            let mut same = 0;
+            while same < length && bus.load::<u8>(text + at + same)? == bus.load(needle + same)? {
+                same += 1;
+            }
+            if same == length {
+                bus.store(found, at)?;
+                return control.terminate(bus, Control::SUCCESS);
+            }
+        }
+    }
+    Ok(())
+}
+
+fn sweep(bus: &mut Bus, launch: &Launch) -> Result {
+    let [old, next, halo, rim, side, width, height, first, end] = launch.words();
+    for at in first..end.min(first + launch.threads()) {
+        let (y, x) = (at / width, at % width);
+        // Each neighbour: whether it lies beyond the edge, its place in the edges, and its step.
+        let neighbours = [
+            (y == 0, x, -(width as isize)),
+            (y + 1 == height, side + x, width as isize),
+            (x == 0, 2 * side + y, -1),
+            (x + 1 == width, 3 * side + y, 1),
+        ];
+        let mut heat = bus.load::<u32>(old + 4 * at)?.wrapping_mul(4);
+        for (beyond, edge, step) in neighbours {
+            let cell =
+                if beyond { halo + 4 * edge } else { old + 4 * at.wrapping_add_signed(step) };
+            heat = heat.wrapping_add(bus.load(cell)?);
+        }
+        bus.store(next + 4 * at, heat / 8)?;
+        for (_, edge, _) in neighbours.into_iter().filter(|neighbour| neighbour.0) {
+            bus.store(rim + 4 * edge, heat / 8)?;
+        }
+    }
+    Ok(())
+}
+
+fn team_setup(_: &mut Bus, launch: &Launch) -> Result {
+    *launch.globals.lock() =
+        Globals { world: [launch.param(0), launch.param(1)], shared_team: launch.param(2) };
+    Ok(())
+}
+
+fn describe(bus: &mut Bus, launch: &Launch) -> Result {
+    const INVALID: usize = 0;
+    const WORLD: usize = 1;
+    let [team, seen, visits] = launch.words();
+    let Globals { world, shared_team } = *launch.globals.lock();
+    for (index, team) in [WORLD, shared_team, INVALID, team].into_iter().enumerate() {
+        let rank_and_size = match team {
+            INVALID => [-1; 2],
+            WORLD => world,
+            _ => [28, 46].map(|shift| (team >> shift & 0x3ffff) as i32),
+        };
+        bus.store(seen + 8 * index, rank_and_size)?;
+    }
+    let before: i32 = bus.load(visits)?;
+    bus.store(visits, before + 1)
+}
