@@ -36,7 +36,7 @@ test-release: libclang
 lint-rust: libclang
 	$(CARGO) fmt --all --check
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	RUSTDOCFLAGS=-Dwarnings $(CARGO) doc --locked --no-deps -p uvm -p uvm-runtime
+	RUSTDOCFLAGS=-Dwarnings $(CARGO) doc --locked --no-deps -p uvm -p uvm-team -p uvm-runtime
 
 # The userfaultfd crate generates its bindings with it.
 libclang:

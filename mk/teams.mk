@@ -19,7 +19,7 @@ test-mpi: libclang openmpi c-tools
 	MAKE='$(MAKE)' runtime/shmem/tests/run mpi
 
 lint-mpi: libclang openmpi
-	$(CARGO) clippy --locked -p uvm-runtime -p uvm-tools --features mpi --all-targets -- -D warnings
+	$(CARGO) clippy --locked -p uvm-team -p uvm-runtime -p uvm-tools --features mpi --all-targets -- -D warnings
 
 c-tools:
 	@scripts/need 'pkg-config or a C++ compiler' 'command -v pkg-config && command -v $(CXX)' \

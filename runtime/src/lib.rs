@@ -56,24 +56,20 @@ pub mod team;
 pub mod trace;
 
 pub use batch::{Batch, RawLocation};
-pub use buffer::{
-    Arena, BufferFlags, Element, Held, Hold, HostBuffer, Managed, RawBuffer, hold_in_pieces,
-};
+pub use buffer::{Arena, BufferFlags, Held, Hold, HostBuffer, Managed, RawBuffer, hold_in_pieces};
 pub use builder::Builder;
 pub use bytemuck;
 pub use device::{Device, Loan};
-pub use kernel::{
-    Args, AtomicElement, Atomics, Grid, Group, Launch, Lent, Reads, Scope, Termination, Tiles,
-};
+pub use kernel::{Args, Atomics, Grid, Group, Launch, Lent, Reads, Scope, Termination, Tiles};
 pub use region::Region;
 pub use runtime::Runtime;
 pub use stream::{Event, Reason, Status, Stream};
 #[doc(hidden)]
 pub use uvm::parse_size;
 pub use uvm::{
-    Access, Advice, CHUNK_SIZE, Counters, CudaDevice, DEFAULT_BASE, DEFAULT_SPAN, DeviceConfig,
-    DeviceKind, Error, ErrorKind, Eviction, GIB, KIB, Location, MIB, Mover, RangeInfo, Residency,
-    Result, TIB, ThreadDevice,
+    Access, Advice, AtomicElement, CHUNK_SIZE, Counters, CudaDevice, DEFAULT_BASE, DEFAULT_SPAN,
+    DeviceConfig, DeviceKind, Element, Error, ErrorKind, Eviction, GIB, KIB, Location, MIB, Mover,
+    RangeInfo, Residency, Result, TIB, ThreadDevice,
 };
 
 /// Custom eviction and read-ahead. See [`Builder::eviction_policy`].

@@ -19,15 +19,7 @@ pub use host::HostBuffer;
 pub use managed::Managed;
 pub use raw::{BufferFlags, RawBuffer};
 
-use crate::{CHUNK_SIZE, Result};
-
-/// What a buffer can hold: plain data and atomics.
-///
-/// Fresh and discarded memory reads as zero, so all zeros must be a value; derive
-/// [`bytemuck::Zeroable`] for your own types. Elements are never dropped.
-pub trait Element: bytemuck::Zeroable + Send + Sync + 'static {}
-
-impl<T: bytemuck::Zeroable + Send + Sync + 'static> Element for T {}
+use crate::{CHUNK_SIZE, Element, Result};
 
 /// What a slice has, and dereferencing to one does not pass on.
 macro_rules! like_a_slice {

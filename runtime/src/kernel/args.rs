@@ -9,12 +9,11 @@
 
 use std::marker::PhantomData;
 use std::ptr::NonNull;
-use std::sync::atomic;
 
 use uvm::fail;
 
 use self::sealed::{Bind, Binding, Exclusive, Shared, View};
-use crate::{Access, Element, Grid, HostBuffer, Managed, Region, Result};
+use crate::{Access, AtomicElement, Element, Grid, HostBuffer, Managed, Region, Result};
 
 /// Makes `'scope` invariant, so that one scope's lifetime never passes for another's.
 pub(super) type Brand<'scope> = PhantomData<fn(&'scope ()) -> &'scope ()>;
@@ -111,33 +110,10 @@ pub trait Args<'scope>: Bind<'scope> {}
 
 impl<'scope, A: Bind<'scope>> Args<'scope> for A {}
 
-/// An integer that kernels can update atomically.
-pub trait AtomicElement: Element + sealed::Integer {
-    /// The atomic of the same size and alignment.
-    type Atomic: Sync + 'static;
-}
-
-macro_rules! atomic_elements {
-    ($($integer:ty => $atomic:ident),*) => {$(
-        impl sealed::Integer for $integer {}
-        impl AtomicElement for $integer {
-            type Atomic = atomic::$atomic;
-        }
-        const _: () = assert!(align_of::<$integer>() == align_of::<atomic::$atomic>());
-    )*};
-}
-
-atomic_elements!(
-    u8 => AtomicU8, u16 => AtomicU16, u32 => AtomicU32, u64 => AtomicU64, usize => AtomicUsize,
-    i8 => AtomicI8, i16 => AtomicI16, i32 => AtomicI32, i64 => AtomicI64, isize => AtomicIsize
-);
-
 pub(super) mod sealed {
     #![allow(missing_debug_implementations, reason = "programs cannot name these")]
 
     use super::{Access, Grid, NonNull, Region, Result};
-
-    pub trait Integer {}
 
     /// What a launch's arguments say about it.
     #[derive(Default)]

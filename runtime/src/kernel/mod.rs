@@ -16,7 +16,7 @@ use std::sync::{Arc, OnceLock};
 use uvm::gang::Priority;
 use uvm::{Engine, Run, Span, fail};
 
-pub use args::{Args, AtomicElement, Atomics, Lent, Reads, Tiles};
+pub use args::{Args, Atomics, Lent, Reads, Tiles};
 pub(crate) use control::Control;
 pub use control::{Group, Termination};
 pub use launch::{Grid, Launch};

@@ -21,46 +21,23 @@
 //! # Ok::<(), uvm_runtime::Error>(())
 //! ```
 //!
-//! # Collective calls
-//!
-//! Every member of a team makes its collective calls, in the same order and with the same
-//! arguments, apart from the buffers. If they differ, or the call fails on one member, it fails on
-//! all of them and the team goes on working. A collective call on [`Team::INVALID`] or a destroyed
-//! team, or inside a kernel, fails at once, on the caller alone.
+//! Every member of a team makes the same [collective calls](uvm_team#collective-calls), in the same
+//! order.
 
-// Every collective is built from one step, the round (`round`). The members of a team run it in
-// memory that they share (`segment`) or, if they have none, over MPI (`network`). `fabric` chooses,
-// and `startup` builds it.
+// The crate `uvm-team` does the work, and knows nothing of runtimes. `World` and `Symmetric` have
+// methods that take one, so they are defined here, around that crate's types of the same names.
 
 #![allow(unsafe_code)]
 
-mod collective;
-mod context;
 mod cuda;
-mod descriptor;
-mod fabric;
-mod handle;
-mod heap;
-#[doc(hidden)]
-pub mod job;
-mod memory;
-#[cfg_attr(not(feature = "mpi"), path = "no_network.rs")]
-mod network;
-mod racy;
-mod round;
-mod segment;
-mod split;
-mod startup;
-mod streams;
-mod table;
+mod symmetric;
 mod world;
 
-pub use collective::{Number, Op};
-pub use context::{Context, Sharing};
 pub use cuda::HEADER;
-pub use handle::{Config, Team};
-pub use heap::Symmetric;
-pub use memory::{Slot, Source, Target};
+pub use symmetric::Symmetric;
+#[doc(hidden)]
+pub use uvm_team::job;
+pub use uvm_team::{Config, Context, Number, Op, Sharing, Slot, Source, Target, Team};
 pub use world::World;
 
 #[cfg(doctest)]

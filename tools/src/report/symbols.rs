@@ -16,7 +16,7 @@ use uvm_runtime::internal::trace::record::{Fault, Module};
 use super::unwind::Image;
 
 /// Parts of the paths of source files that are not the programmer's.
-const LIBRARY_FILES: [&str; 17] = [
+const LIBRARY_FILES: [&str; 18] = [
     "/rustc/",
     "/rust/deps/",
     "/rustlib/src/",
@@ -33,11 +33,21 @@ const LIBRARY_FILES: [&str; 17] = [
     "/runtime/capi/src/",
     "/runtime/python/src/",
     "/runtime/shmem/src/",
+    "/runtime/team/src/",
     "/uvm/src/trace/",
 ];
 /// How the names of such functions begin, for when there is no file.
-const LIBRARY_FUNCTIONS: [&str; 8] =
-    ["std::", "core::", "alloc::", "uvm::", "uvm_runtime::", "uvm_capi::", "__", "_IO_"];
+const LIBRARY_FUNCTIONS: [&str; 9] = [
+    "std::",
+    "core::",
+    "alloc::",
+    "uvm::",
+    "uvm_runtime::",
+    "uvm_team::",
+    "uvm_capi::",
+    "__",
+    "_IO_",
+];
 /// How the names of shared libraries begin that hold nothing else.
 const LIBRARY_MODULES: [&str; 8] =
     ["libc.so", "libc-", "libm.so", "libstdc++", "libgcc", "libuvm", "ld-", "[vdso]"];

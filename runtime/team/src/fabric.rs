@@ -10,36 +10,37 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::atomic::{Ordering, fence};
 
-use super::job::Standing;
-use super::network::Network;
-use super::round::{Note, PIECE, Round};
-use super::segment::{Segment, unavailable};
-use super::{Source, Target};
-use crate::Result;
+use uvm::Result;
+
+use crate::job::Standing;
+use crate::network::Network;
+use crate::round::{Note, PIECE, Round};
+use crate::segment::{Segment, unavailable};
+use crate::{Source, Target};
 
 #[derive(Debug)]
-pub(super) struct Fabric {
-    pub(super) pe: usize,
+pub(crate) struct Fabric {
+    pub(crate) pe: usize,
     /// By world rank.
-    pub(super) peers: Vec<Peer>,
-    pub(super) heap: Range<usize>,
-    pub(super) segment: Segment,
-    pub(super) network: Option<Network>,
+    pub(crate) peers: Vec<Peer>,
+    pub(crate) heap: Range<usize>,
+    pub(crate) segment: Segment,
+    pub(crate) network: Option<Network>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Peer {
+pub(crate) struct Peer {
     /// Its place, if it shares this PE's segment.
-    pub(super) place: Option<usize>,
+    pub(crate) place: Option<usize>,
     /// Where its heap is mapped here.
-    pub(super) window: Option<usize>,
+    pub(crate) heap: Option<usize>,
 }
 
 impl Fabric {
     /// # Safety
     ///
     /// As [`Segment::round`].
-    pub(super) unsafe fn round(&self, round: Round<'_>) -> Note {
+    pub(crate) unsafe fn round(&self, round: Round<'_>) -> Note {
         let place = |pe: usize| self.peers[pe].place;
         match &self.network {
             Some(network) if round.seats.iter().any(|seat| place(seat.pe).is_none()) => {
@@ -53,9 +54,9 @@ impl Fabric {
     }
 
     /// Where `pe`'s copy of the heap's byte at `address` is mapped here.
-    pub(super) fn address_on(&self, pe: usize, address: usize) -> Option<usize> {
+    pub(crate) fn address_on(&self, pe: usize, address: usize) -> Option<usize> {
         let offset = self.heap.contains(&address).then(|| address - self.heap.start)?;
-        Some(self.peers.get(pe)?.window? + offset)
+        Some(self.peers.get(pe)?.heap? + offset)
     }
 
     fn file_offset(&self, pe: usize, address: usize) -> Option<usize> {
@@ -64,7 +65,7 @@ impl Fabric {
     }
 
     /// Makes `addresses` of this PE's heap read as zero, and gives their memory back.
-    pub(super) fn erase(&self, addresses: &Range<usize>) -> Result<()> {
+    pub(crate) fn erase(&self, addresses: &Range<usize>) -> Result<()> {
         let offset = self.file_offset(self.pe, addresses.start).expect("a PE has a place");
         self.segment.erase(offset, addresses.len())
     }
@@ -72,7 +73,7 @@ impl Fabric {
     /// # Safety
     ///
     /// As many bytes as `source` has, and at least one, lie in the heap at `address`.
-    pub(super) unsafe fn put(
+    pub(crate) unsafe fn put(
         &self,
         pe: usize,
         address: usize,
@@ -96,7 +97,7 @@ impl Fabric {
     /// # Safety
     ///
     /// As many bytes as `target` has, and at least one, lie in the heap at `address`.
-    pub(super) unsafe fn get(
+    pub(crate) unsafe fn get(
         &self,
         pe: usize,
         address: usize,
@@ -118,7 +119,7 @@ impl Fabric {
         Ok(())
     }
 
-    pub(super) fn quiet(&self) {
+    pub(crate) fn quiet(&self) {
         fence(Ordering::SeqCst);
         if let Some(network) = &self.network {
             network.quiet();
@@ -126,14 +127,14 @@ impl Fabric {
     }
 
     /// Tells `uvm run`, if that started this PE, how far it has got.
-    pub(super) fn record(&self, standing: Standing) {
+    pub(crate) fn record(&self, standing: Standing) {
         if self.network.is_none() {
             standing.write(&self.segment, self.pe);
         }
     }
 
     /// Leaves the job, after the last round.
-    pub(super) fn disconnect(&self) {
+    pub(crate) fn disconnect(&self) {
         self.record(Standing::Finalized);
         self.network.iter().for_each(Network::stop);
     }

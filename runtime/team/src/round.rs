@@ -8,40 +8,40 @@
 use std::fmt::{Display, Write};
 
 use bytemuck::{Pod, Zeroable};
+use uvm::{Error, ErrorKind, KIB, Result};
 
-use super::{Source, Target};
-use crate::{Error, ErrorKind, KIB, Result};
+use crate::{Source, Target};
 
 /// The most bytes that move in one round or one message. A multiple of every element's size.
-pub(super) const PIECE: usize = 128 * KIB;
+pub(crate) const PIECE: usize = 128 * KIB;
 
 /// Combines the second run of elements into the first, which is as long.
-pub(super) type Fold = fn(&mut [u8], &[u8]);
+pub(crate) type Fold = fn(&mut [u8], &[u8]);
 
 /// A member of a team: its world rank, and the slot that the team has in its table.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Seat {
-    pub(super) pe: usize,
-    pub(super) slot: usize,
+pub(crate) struct Seat {
+    pub(crate) pe: usize,
+    pub(crate) slot: usize,
 }
 
 /// One member's part in a round.
 #[derive(Clone, Copy)]
-pub(super) struct Round<'a> {
-    pub(super) seats: &'a [Seat],
-    pub(super) rank: usize,
-    pub(super) note: &'a Note,
+pub(crate) struct Round<'a> {
+    pub(crate) seats: &'a [Seat],
+    pub(crate) rank: usize,
+    pub(crate) note: &'a Note,
     /// Empty if this member adds nothing.
-    pub(super) input: Source<'a, u8>,
+    pub(crate) input: Source<'a, u8>,
     /// Written only if the round succeeds.
-    pub(super) output: Target<'a, u8>,
-    pub(super) fold: Fold,
+    pub(crate) output: Target<'a, u8>,
+    pub(crate) fold: Fold,
 }
 
 /// A call with its arguments, or a failure.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Note {
+pub(crate) struct Note {
     /// 0 for a call.
     code: i32,
     pe: u32,
@@ -50,19 +50,19 @@ pub(super) struct Note {
 }
 
 impl Note {
-    pub(super) fn call(pe: usize, call: impl Display) -> Self {
+    pub(crate) fn call(pe: usize, call: impl Display) -> Self {
         let mut note = Self { pe: pe as u32, ..Self::zeroed() };
         // What does not fit is cut off.
         _ = write!(note, "{call}");
         note
     }
 
-    pub(super) fn failure(pe: usize, error: &Error) -> Self {
+    pub(crate) fn failure(pe: usize, error: &Error) -> Self {
         Self { code: error.code(), ..Self::call(pe, format_args!("on PE {pe}: {error}")) }
     }
 
     /// Takes in the note of a later member, and says whether all so far make the same call.
-    pub(super) fn merge(&mut self, other: &Self) -> bool {
+    pub(crate) fn merge(&mut self, other: &Self) -> bool {
         if self.code == 0 && other.code != 0 {
             *self = *other;
         } else if self.code == 0 && self.text != other.text {
@@ -73,7 +73,7 @@ impl Note {
         self.code == 0
     }
 
-    pub(super) fn outcome(&self) -> Result<()> {
+    pub(crate) fn outcome(&self) -> Result<()> {
         use ErrorKind::{InvalidOperation, InvalidValue, OutOfHostMemory, OutOfResources};
         if self.code == 0 {
             return Ok(());

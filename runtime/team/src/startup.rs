@@ -4,18 +4,19 @@ use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use bytemuck::{Pod, Zeroable};
-use uvm::window::Window;
-use uvm::{Bytes, fail, parse_switch, setting};
+use uvm::{
+    Bytes, CHUNK_SIZE, ErrorKind, GIB, Result, SharedRange, TIB, fail, parse_size, parse_switch,
+    setting,
+};
 
-use super::collective::Meeting;
-use super::descriptor::Descriptor;
-use super::fabric::{Fabric, Peer};
-use super::handle::MAX_SIZE;
-use super::job;
-use super::network::Network;
-use super::segment::{Segment, unavailable};
-use super::table::{Group, Ranks, SHARED_SLOT, Table, WORLD_SLOT};
-use crate::{CHUNK_SIZE, ErrorKind, GIB, Result, TIB, parse_size};
+use crate::collective::Meeting;
+use crate::descriptor::Descriptor;
+use crate::fabric::{Fabric, Peer};
+use crate::handle::MAX_SIZE;
+use crate::job;
+use crate::network::Network;
+use crate::segment::{Segment, unavailable};
+use crate::table::{Group, Ranks, SHARED_SLOT, Table, WORLD_SLOT};
 
 const DEFAULT_HEAP_SIZE: usize = GIB;
 
@@ -32,11 +33,11 @@ struct Card {
 /// The sign that one of MPI's launchers started this process.
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "mpi", expect(dead_code, reason = "MPI itself knows more"))]
-pub(super) struct MpiLaunch {
+pub(crate) struct MpiLaunch {
     /// The variable that shows it.
-    pub(super) variable: &'static str,
+    pub(crate) variable: &'static str,
     /// Whether that says that there is no other rank. PMIx gives no size.
-    pub(super) is_alone: bool,
+    pub(crate) is_alone: bool,
 }
 
 impl MpiLaunch {
@@ -51,7 +52,7 @@ impl MpiLaunch {
 
 /// Joins the world. Whatever fails after the PEs have found each other fails on all of them,
 /// so none is left waiting, and each leaves the job as if it had finalized.
-pub(super) fn start() -> Result<(Fabric, Table)> {
+pub(crate) fn start() -> Result<(Fabric, Table)> {
     let mut fabric = connect()?;
     let table = settle(&mut fabric).inspect_err(|_| fabric.disconnect())?;
     Ok((fabric, table))
@@ -89,12 +90,12 @@ fn settle(fabric: &mut Fabric) -> Result<Table> {
         }
     }
 
-    let own = common_window(&meet(fabric, &world), size)?;
+    let own = common_range(&meet(fabric, &world), size)?;
     let heap = own.address()..own.address() + size;
-    // A mapped window is taken for good, so none is mapped until every PE has room for all.
-    let windows = meet(fabric, &world).agree(place_heaps(fabric, own, &neighbours, size))?;
+    // A mapped range is taken for good, so none is mapped until every PE has room for all.
+    let ranges = meet(fabric, &world).agree(place_heaps(fabric, own, &neighbours, size))?;
     let peers =
-        meet(fabric, &world).agree(map_heaps(fabric, neighbours.iter().zip(windows), size))?;
+        meet(fabric, &world).agree(map_heaps(fabric, neighbours.iter().zip(ranges), size))?;
     (fabric.peers, fabric.heap) = (peers, heap);
 
     let shared = Ranks::evenly_strided(&neighbours).filter(|_| node != 0);
@@ -118,7 +119,7 @@ fn connect() -> Result<Fabric> {
             None => (segment, None, 0, 1),
         }
     };
-    let peer = |other| Peer { place: network.is_none().then_some(other), window: None };
+    let peer = |other| Peer { place: network.is_none().then_some(other), heap: None };
     Ok(Fabric { pe, peers: (0..pes).map(peer).collect(), heap: 0..0, segment, network })
 }
 
@@ -165,14 +166,15 @@ fn parse_heap_size(text: &str) -> Result<usize> {
 
 /// Takes the highest addresses that are free on every PE. Each offers its best, and then goes no
 /// higher than the lowest offer, until the offers are the same.
-fn common_window(meeting: &Meeting<'_>, size: usize) -> Result<Window> {
+fn common_range(meeting: &Meeting<'_>, size: usize) -> Result<SharedRange> {
     let mut highest = usize::MAX;
     loop {
-        let offer = Window::new(size, highest).map_err(|error| {
+        let offer = SharedRange::new(size, highest).map_err(|error| {
             let size = Bytes(size);
             error.context(format_args!("placing a symmetric heap of {size} (UVM_SYMMETRIC_SIZE)"))
         });
-        let offers = meeting.extremes(offer.as_ref().map(Window::address).map_err(Clone::clone))?;
+        let offers =
+            meeting.extremes(offer.as_ref().map(SharedRange::address).map_err(Clone::clone))?;
         if offers.start() == offers.end() {
             return offer;
         }
@@ -180,16 +182,16 @@ fn common_window(meeting: &Meeting<'_>, size: usize) -> Result<Window> {
     }
 }
 
-/// A window for each of the `neighbours`: `own` for this PE, and the others wherever there is room.
+/// A range for each of the `neighbours`: `own` for this PE, and the others wherever there is room.
 fn place_heaps(
     fabric: &Fabric,
-    own: Window,
+    own: SharedRange,
     neighbours: &[usize],
     size: usize,
-) -> Result<Vec<Window>> {
+) -> Result<Vec<SharedRange>> {
     fabric.segment.add_heaps(size)?;
-    let windows = neighbours[1..].iter().map(|_| Window::new(size, usize::MAX));
-    let mut windows = windows.collect::<Result<Vec<_>>>().map_err(|error| {
+    let ranges = neighbours[1..].iter().map(|_| SharedRange::new(size, usize::MAX));
+    let mut ranges = ranges.collect::<Result<Vec<_>>>().map_err(|error| {
         error.context(format_args!(
             "each PE maps the heaps of all {} PEs of its node, {} each: lower \
              UVM_SYMMETRIC_SIZE, raise UVM_SPAN or set UVM_IPC=0",
@@ -197,20 +199,20 @@ fn place_heaps(
             Bytes(size)
         ))
     })?;
-    windows.insert(neighbours.partition_point(|&pe| pe < fabric.pe), own);
-    Ok(windows)
+    ranges.insert(neighbours.partition_point(|&pe| pe < fabric.pe), own);
+    Ok(ranges)
 }
 
-/// Maps each PE's heap at its window.
+/// Maps each PE's heap at its range.
 fn map_heaps<'a>(
     fabric: &Fabric,
-    windows: impl Iterator<Item = (&'a usize, Window)>,
+    ranges: impl Iterator<Item = (&'a usize, SharedRange)>,
     size: usize,
 ) -> Result<Vec<Peer>> {
     let (segment, mut peers) = (&fabric.segment, fabric.peers.clone());
-    for (&pe, window) in windows {
+    for (&pe, range) in ranges {
         let offset = segment.heap_offset(peers[pe].place.expect("a neighbour has a place"), size);
-        peers[pe].window = Some(window.map(segment.file(), offset)?);
+        peers[pe].heap = Some(range.map(segment.file(), offset)?);
     }
     Ok(peers)
 }

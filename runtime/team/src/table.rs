@@ -5,35 +5,34 @@ use std::sync::Arc;
 use std::thread::ThreadId;
 
 use parking_lot::Mutex;
-use uvm::fail;
+use uvm::{Result, fail};
 
-use super::handle::SERIAL_BITS;
-use super::round::Seat;
-use super::{Config, Context, Team};
-use crate::Result;
+use crate::handle::SERIAL_BITS;
+use crate::round::Seat;
+use crate::{Config, Context, Team};
 
-pub(super) const WORLD_SLOT: usize = 0;
-pub(super) const SHARED_SLOT: usize = 1;
+pub(crate) const WORLD_SLOT: usize = 0;
+pub(crate) const SHARED_SLOT: usize = 1;
 const PREDEFINED: usize = 2;
-pub(super) const MAX_TEAMS: usize = 128;
-pub(super) const SLOTS: usize = PREDEFINED + MAX_TEAMS;
+pub(crate) const MAX_TEAMS: usize = 128;
+pub(crate) const SLOTS: usize = PREDEFINED + MAX_TEAMS;
 
 /// The ranks `start + i * stride`, for each `i` below `size`.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Ranks {
+pub(crate) struct Ranks {
     start: usize,
     /// Never 0.
     stride: isize,
-    pub(super) size: usize,
+    pub(crate) size: usize,
 }
 
 impl Ranks {
-    pub(super) fn all(size: usize) -> Self {
+    pub(crate) fn all(size: usize) -> Self {
         Self { start: 0, stride: 1, size }
     }
 
     /// Fails unless they are distinct ranks of a team of `parent` PEs.
-    pub(super) fn new(start: usize, stride: isize, size: usize, parent: usize) -> Result<Self> {
+    pub(crate) fn new(start: usize, stride: isize, size: usize, parent: usize) -> Result<Self> {
         if size == 0 {
             fail!(InvalidValue, "a team cannot have size 0");
         }
@@ -49,27 +48,27 @@ impl Ranks {
     }
 
     /// The rising `ranks` as a triplet, if they are one.
-    pub(super) fn evenly_strided(ranks: &[usize]) -> Option<Self> {
+    pub(crate) fn evenly_strided(ranks: &[usize]) -> Option<Self> {
         let stride = ranks.get(1).map_or(1, |second| second - ranks[0]);
         let even = ranks.windows(2).all(|pair| pair[1] - pair[0] == stride);
         even.then(|| Self { start: ranks[0], stride: stride as isize, size: ranks.len() })
     }
 
-    pub(super) fn get(self, index: usize) -> Option<usize> {
+    pub(crate) fn get(self, index: usize) -> Option<usize> {
         (index < self.size).then(|| self.start.wrapping_add_signed(index as isize * self.stride))
     }
 
-    pub(super) fn iter(self) -> impl Iterator<Item = usize> {
+    pub(crate) fn iter(self) -> impl Iterator<Item = usize> {
         (0..).map_while(move |index| self.get(index))
     }
 
-    pub(super) fn position(self, rank: usize) -> Option<usize> {
+    pub(crate) fn position(self, rank: usize) -> Option<usize> {
         let index = usize::try_from((rank as isize - self.start as isize) / self.stride).ok()?;
         (self.get(index) == Some(rank)).then_some(index)
     }
 
     /// Those of them at the positions `part`.
-    pub(super) fn select(self, part: Self) -> Self {
+    pub(crate) fn select(self, part: Self) -> Self {
         let start = self.get(part.start).expect("the part was checked against this size");
         Self { start, stride: self.stride * part.stride, size: part.size }
     }
@@ -77,19 +76,19 @@ impl Ranks {
 
 /// A team that this PE is a member of.
 #[derive(Debug)]
-pub(super) struct Group {
+pub(crate) struct Group {
     /// The members' world ranks.
-    pub(super) ranks: Ranks,
-    pub(super) seats: Vec<Seat>,
-    pub(super) rank: usize,
-    pub(super) config: Config,
+    pub(crate) ranks: Ranks,
+    pub(crate) seats: Vec<Seat>,
+    pub(crate) rank: usize,
+    pub(crate) config: Config,
     /// Held during a collective call. False once the team is destroyed.
-    pub(super) turn: Mutex<bool>,
+    pub(crate) turn: Mutex<bool>,
 }
 
 impl Group {
     /// The team of `ranks`, among them `pe`, whose members keep it in `slots`.
-    pub(super) fn new(
+    pub(crate) fn new(
         ranks: Ranks,
         pe: usize,
         slots: impl Iterator<Item = usize>,
@@ -100,26 +99,26 @@ impl Group {
         Self { ranks, seats, rank, config, turn: Mutex::new(true) }
     }
 
-    pub(super) fn predefined(ranks: Ranks, pe: usize, slot: usize) -> Self {
+    pub(crate) fn predefined(ranks: Ranks, pe: usize, slot: usize) -> Self {
         Self::new(ranks, pe, std::iter::repeat(slot), Config::new())
     }
 
-    pub(super) fn slot(&self) -> usize {
+    pub(crate) fn slot(&self) -> usize {
         self.seats[self.rank].slot
     }
 
-    pub(super) fn is_predefined(&self) -> bool {
+    pub(crate) fn is_predefined(&self) -> bool {
         self.slot() < PREDEFINED
     }
 }
 
 /// What a context stands for.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Channel {
-    pub(super) team: Team,
-    pub(super) ranks: Ranks,
+pub(crate) struct Channel {
+    pub(crate) team: Team,
+    pub(crate) ranks: Ranks,
     /// The thread that a private context belongs to.
-    pub(super) owner: Option<ThreadId>,
+    pub(crate) owner: Option<ThreadId>,
 }
 
 #[derive(Debug)]
@@ -131,16 +130,16 @@ enum Entry {
 }
 
 #[derive(Debug)]
-pub(super) struct Table {
+pub(crate) struct Table {
     slots: [Entry; SLOTS],
     /// How many teams each slot has had, which tells a handle from those before it.
     serials: [u64; SLOTS],
-    pub(super) contexts: HashMap<Context, Channel>,
+    pub(crate) contexts: HashMap<Context, Channel>,
     last_context: Context,
 }
 
 impl Table {
-    pub(super) fn new(world: Group, shared: Option<Group>) -> Self {
+    pub(crate) fn new(world: Group, shared: Option<Group>) -> Self {
         let default = Channel { team: Team::WORLD, ranks: world.ranks, owner: None };
         let mut table = Self {
             slots: [const { Entry::Free }; SLOTS],
@@ -153,21 +152,21 @@ impl Table {
         table
     }
 
-    pub(super) fn shared(&self) -> Team {
+    pub(crate) fn shared(&self) -> Team {
         match self.slots[SHARED_SLOT] {
             Entry::Live(team, _) => team,
             _ => Team::INVALID,
         }
     }
 
-    pub(super) fn group(&self, team: Team) -> Result<&Arc<Group>> {
+    pub(crate) fn group(&self, team: Team) -> Result<&Arc<Group>> {
         match self.slots.get(team.slot()) {
             Some(Entry::Live(live, group)) if *live == team => Ok(group),
             _ => Err(team.unknown()),
         }
     }
 
-    pub(super) fn groups(&self) -> impl Iterator<Item = Arc<Group>> {
+    pub(crate) fn groups(&self) -> impl Iterator<Item = Arc<Group>> {
         self.slots.iter().filter_map(|entry| match entry {
             Entry::Live(_, group) => Some(Arc::clone(group)),
             _ => None,
@@ -175,7 +174,7 @@ impl Table {
     }
 
     /// Sets `count` slots aside, or none.
-    pub(super) fn reserve(&mut self, count: usize) -> Result<Vec<usize>> {
+    pub(crate) fn reserve(&mut self, count: usize) -> Result<Vec<usize>> {
         let is_free = |&slot: &usize| matches!(self.slots[slot], Entry::Free);
         let mut slots: Vec<usize> = (PREDEFINED..SLOTS).filter(is_free).collect();
         // A slot whose handles would repeat waits until the others' would too.
@@ -189,13 +188,13 @@ impl Table {
     }
 
     /// Frees `slot`, and destroys the contexts of the team that was there.
-    pub(super) fn release(&mut self, slot: usize) {
+    pub(crate) fn release(&mut self, slot: usize) {
         if let Entry::Live(team, _) = std::mem::replace(&mut self.slots[slot], Entry::Free) {
             self.contexts.retain(|_, channel| channel.team != team);
         }
     }
 
-    pub(super) fn insert(&mut self, group: Group) -> Team {
+    pub(crate) fn insert(&mut self, group: Group) -> Team {
         let slot = group.slot();
         let team = Team::describing(&group, self.serials[slot]);
         self.serials[slot] += 1;
@@ -203,7 +202,7 @@ impl Table {
         team
     }
 
-    pub(super) fn add_context(&mut self, channel: Channel) -> Context {
+    pub(crate) fn add_context(&mut self, channel: Channel) -> Context {
         self.last_context = Context::from_bits(self.last_context.to_bits() + 1);
         self.contexts.insert(self.last_context, channel);
         self.last_context

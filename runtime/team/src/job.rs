@@ -11,12 +11,11 @@ use std::process::Command;
 use std::sync::atomic::Ordering;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
-use uvm::fail;
+use uvm::{ErrorKind, Result, fail};
 
-use super::descriptor::Descriptor;
-use super::segment::{MAX_PLACES, Segment, unavailable};
-use super::streams;
-use crate::{ErrorKind, Result};
+use crate::descriptor::Descriptor;
+use crate::segment::{MAX_PLACES, Segment, unavailable};
+use crate::streams;
 
 /// The most PEs that a job can have.
 pub const MAX_PES: usize = MAX_PLACES;
@@ -48,7 +47,7 @@ impl Standing {
     }
 
     /// Records this for `pe`, and says whether it is that PE's first record.
-    pub(super) fn write(self, segment: &Segment, pe: usize) -> bool {
+    pub(crate) fn write(self, segment: &Segment, pe: usize) -> bool {
         let word = match self {
             Self::Absent => 0,
             Self::Joined => 1,
@@ -107,7 +106,7 @@ impl Job {
 }
 
 /// Joins the job that started this process, if one did. Returns its segment and this PE's rank.
-pub(super) fn join() -> Result<Option<(Segment, usize)>> {
+pub(crate) fn join() -> Result<Option<(Segment, usize)>> {
     let Some(ticket) = std::env::var("UVM_JOB").ok().filter(|text| !text.is_empty()) else {
         return Ok(None);
     };

@@ -3,7 +3,7 @@
 /// Flushes every stream but those that another thread keeps locked, as one does while it waits for
 /// input. `fflush(NULL)` would wait for that thread.
 #[cfg(target_env = "gnu")]
-pub(super) fn flush() {
+pub(crate) fn flush() {
     use std::ffi::{c_int, c_void};
     use std::time::Duration;
 
@@ -48,7 +48,7 @@ pub(super) fn flush() {
 
 /// Only glibc can list its streams.
 #[cfg(not(target_env = "gnu"))]
-pub(super) fn flush() {
+pub(crate) fn flush() {
     // SAFETY: null stands for every stream, and each has a lock.
     unsafe { libc::fflush(std::ptr::null_mut()) };
 }

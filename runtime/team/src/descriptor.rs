@@ -11,21 +11,21 @@ use nix::sys::stat::{FileStat, fstat, stat};
 /// Where a file is open, and its identity, which tells it from whatever may take its number.
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 #[repr(C)]
-pub(super) struct Descriptor {
+pub(crate) struct Descriptor {
     process: u64,
     number: u64,
     identity: [u64; 2],
 }
 
 impl Descriptor {
-    pub(super) fn of(file: &File) -> io::Result<Self> {
+    pub(crate) fn of(file: &File) -> io::Result<Self> {
         let (process, number) = (std::process::id().into(), file.as_raw_fd() as u64);
         Ok(Self { process, number, identity: identity(fstat(file)?) })
     }
 
     /// Opens the file: from this process's own descriptor of that number if it has one, which its
     /// children then do not inherit, and else through `/proc`.
-    pub(super) fn open(self, writable: bool) -> io::Result<File> {
+    pub(crate) fn open(self, writable: bool) -> io::Result<File> {
         if let Some(file) = self.inherited() {
             return Ok(file);
         }

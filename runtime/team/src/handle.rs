@@ -3,19 +3,19 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
+use uvm::{Error, ErrorKind, Result};
 
-use super::World;
-use super::table::Group;
-use crate::{Error, ErrorKind, Result};
+use crate::World;
+use crate::table::Group;
 
 // From the top, a handle has the team's size, the PE's rank in it, a serial number, and the slot plus
 // one. `uvm_team.cuh` compiles the first two into programs, so they can never move.
 const RANK_BITS: u32 = 18;
-pub(super) const SERIAL_BITS: u32 = 20;
+pub(crate) const SERIAL_BITS: u32 = 20;
 const SLOT_BITS: u32 = u8::BITS;
 
 /// The most PEs that a handle can describe.
-pub(super) const MAX_SIZE: usize = (1 << RANK_BITS) - 1;
+pub(crate) const MAX_SIZE: usize = (1 << RANK_BITS) - 1;
 
 /// A handle to an ordered set of PEs, of which the caller is one.
 ///
@@ -94,23 +94,23 @@ impl Team {
     }
 
     /// The handle for `group`, whose slot has had `serial` teams before it.
-    pub(super) fn describing(group: &Group, serial: u64) -> Self {
+    pub(crate) fn describing(group: &Group, serial: u64) -> Self {
         let [size, rank, slot] = [group.ranks.size, group.rank, group.slot()].map(|n| n as u64);
         let serial = serial % (1 << SERIAL_BITS);
         Self(((size << RANK_BITS | rank) << SERIAL_BITS | serial) << SLOT_BITS | (slot + 1))
     }
 
-    pub(super) fn slot(self) -> usize {
+    pub(crate) fn slot(self) -> usize {
         (self.0 as u8).wrapping_sub(1).into()
     }
 
-    pub(super) fn group(self) -> Result<(World, Arc<Group>)> {
+    pub(crate) fn group(self) -> Result<(World, Arc<Group>)> {
         let world = World::current()?;
         let group = Arc::clone(world.table().group(self)?);
         Ok((world, group))
     }
 
-    pub(super) fn unknown(self) -> Error {
+    pub(crate) fn unknown(self) -> Error {
         ErrorKind::InvalidValue.error(match self {
             Self::INVALID => "the team is INVALID",
             _ => "the team has been destroyed, or was never created",

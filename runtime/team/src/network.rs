@@ -18,13 +18,12 @@ use std::time::{Duration, Instant};
 use bytemuck::{Pod, Zeroable};
 use mpi_sys as mpi;
 use parking_lot::Mutex;
-use uvm::fail;
+use uvm::{Result, fail};
 
-use super::round::{Note, PIECE, Round, Seat};
-use super::startup::MpiLaunch;
-use super::table::SLOTS;
-use super::{Source, Target};
-use crate::Result;
+use crate::round::{Note, PIECE, Round, Seat};
+use crate::startup::MpiLaunch;
+use crate::table::SLOTS;
+use crate::{Source, Target};
 
 /// A waiting thread sleeps for this part of the time since it last saw a message, up to a limit.
 const NAP_DIVISOR: u32 = 8;
@@ -32,7 +31,7 @@ const LONGEST_NAP: Duration = Duration::from_millis(2);
 /// For this long after a message it does not sleep, since even the shortest sleep is longer.
 const EAGER: Duration = Duration::from_micros(30);
 /// How many pieces of a put or a get are under way at once.
-const WINDOW: usize = 16;
+const IN_FLIGHT: usize = 16;
 
 /// Store the body at `address`.
 const PUT: usize = 0;
@@ -52,7 +51,7 @@ struct Label {
 }
 
 #[derive(Debug)]
-pub(super) struct Network {
+pub(crate) struct Network {
     post: Arc<Mutex<Post>>,
     quieting: Mutex<()>,
 }
@@ -95,7 +94,7 @@ macro_rules! ask {
 
 impl Network {
     /// Joins the ranks that `mpirun` started, if it did. Returns this one's rank and their number.
-    pub(super) fn start(launch: Option<MpiLaunch>) -> Result<Option<(Self, usize, usize)>> {
+    pub(crate) fn start(launch: Option<MpiLaunch>) -> Result<Option<(Self, usize, usize)>> {
         // SAFETY: these may be called at any time.
         let (owns_mpi, finalized) =
             unsafe { (ask!(MPI_Initialized()) == 0, ask!(MPI_Finalized()) != 0) };
@@ -146,7 +145,7 @@ impl Network {
     }
 
     /// Runs `round` up a binomial tree and down again.
-    pub(super) fn round(&self, round: Round<'_>) -> Note {
+    pub(crate) fn round(&self, round: Round<'_>) -> Note {
         let Round { seats, rank, .. } = round;
         let children = (0..rank.trailing_zeros())
             .map_while(|level| seats.get(rank + (1 << level)))
@@ -189,11 +188,11 @@ impl Network {
     /// # Safety
     ///
     /// That many bytes at `address` lie in the symmetric heap.
-    pub(super) unsafe fn put(&self, pe: usize, address: usize, source: Source<'_, u8>) {
+    pub(crate) unsafe fn put(&self, pe: usize, address: usize, source: Source<'_, u8>) {
         for offset in (0..source.len()).step_by(PIECE) {
             let label = Label { kind: PUT, address: address + offset, ..Label::default() };
             let message = message(&[source.part(offset, PIECE)], label);
-            self.wait_until(|post| post.sending.len() < WINDOW);
+            self.wait_until(|post| post.sending.len() < IN_FLIGHT);
             let mut post = self.post.lock();
             post.send(pe, message);
             post.written.insert(pe);
@@ -205,9 +204,9 @@ impl Network {
     /// # Safety
     ///
     /// As [`put`](Self::put).
-    pub(super) unsafe fn get(&self, pe: usize, address: usize, target: Target<'_, u8>) {
+    pub(crate) unsafe fn get(&self, pe: usize, address: usize, target: Target<'_, u8>) {
         let pieces = (0..target.len()).step_by(PIECE).map(|at| (at, target.part(at, PIECE)));
-        for batch in pieces.collect::<Vec<_>>().chunks(WINDOW) {
+        for batch in pieces.collect::<Vec<_>>().chunks(IN_FLIGHT) {
             let ask = |&(at, piece): &(usize, Target<'_, u8>)| {
                 self.post.lock().request(pe, address + at, piece.len())
             };
@@ -219,7 +218,7 @@ impl Network {
     }
 
     /// Waits until every put so far has been stored. An empty get does that for one PE.
-    pub(super) fn quiet(&self) {
+    pub(crate) fn quiet(&self) {
         // Another thread's quiet may have taken over our puts, so it must end first.
         let _turn = self.quieting.lock();
         let written = std::mem::take(&mut self.post.lock().written);
@@ -231,7 +230,7 @@ impl Network {
     }
 
     /// Lets go of MPI, after the last round.
-    pub(super) fn stop(&self) {
+    pub(crate) fn stop(&self) {
         self.wait_until(|post| post.sending.is_empty() && post.receiving.is_empty());
         let mut post = self.post.lock();
         if let Some(mut communicator) = post.communicator.take() {
@@ -246,7 +245,7 @@ impl Network {
     }
 
     /// Ends every rank. Returns only if the network has stopped.
-    pub(super) fn abort(&self, status: i32) {
+    pub(crate) fn abort(&self, status: i32) {
         let post = self.post.lock();
         if post.communicator.is_some() {
             // SAFETY: MPI is initialised.
@@ -312,7 +311,7 @@ impl Post {
         while Transfer::pop_complete(&mut self.sending).is_some() {
             self.sent += 1;
         }
-        while self.receiving.len() < WINDOW
+        while self.receiving.len() < IN_FLIGHT
             && let Some(transfer) = Transfer::accept(communicator)
         {
             self.receiving.push_back(transfer);

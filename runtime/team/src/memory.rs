@@ -7,15 +7,14 @@ use std::ops::Range;
 use std::panic::RefUnwindSafe;
 
 use bytemuck::Pod;
-use uvm::fail;
+use uvm::{AtomicElement, Result, fail};
 
-use super::{Symmetric, racy};
-use crate::{AtomicElement, HostBuffer, Managed, Result};
+use crate::racy;
 
 /// An element of the symmetric heap, which any PE may change at any time.
 ///
 /// If `T` has 1, 2, 4 or 8 bytes, each load and store is one atomic access. With any other size, or
-/// during a put that is not [atomic](super::Context::put), a load that races may see a mixture of
+/// during a put that is not [atomic](crate::Context::put), a load that races may see a mixture of
 /// old and new bytes.
 #[repr(transparent)]
 pub struct Slot<T>(UnsafeCell<T>);
@@ -82,28 +81,28 @@ impl<'a, T: Pod> Source<'a, T> {
         Self { start, len, _borrow: PhantomData }
     }
 
-    pub(super) fn len(self) -> usize {
+    pub(crate) fn len(self) -> usize {
         self.len
     }
 
     /// Fails unless the other buffer of a copy, of `len` elements, is as long.
-    pub(super) fn check_len(self, len: usize) -> Result<()> {
+    pub(crate) fn check_len(self, len: usize) -> Result<()> {
         if self.len != len {
             fail!(InvalidValue, "one buffer has {} elements, and the other {len}", self.len);
         }
         Ok(())
     }
 
-    pub(super) fn addresses(self) -> Range<usize> {
+    pub(crate) fn addresses(self) -> Range<usize> {
         self.start.addr()..self.start.addr() + self.len * size_of::<T>()
     }
 
-    pub(super) fn bytes(self) -> Source<'a, u8> {
+    pub(crate) fn bytes(self) -> Source<'a, u8> {
         Source { start: self.start.cast(), len: self.len * size_of::<T>(), _borrow: PhantomData }
     }
 
     /// Up to `len` elements, from `offset` on.
-    pub(super) fn part(self, offset: usize, len: usize) -> Self {
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
         let len = len.min(self.len.saturating_sub(offset));
         Self { start: self.start.wrapping_add(offset), len, ..self }
     }
@@ -120,20 +119,20 @@ impl<'a, T: Pod> Target<'a, T> {
         Self { start, len, _borrow: PhantomData }
     }
 
-    pub(super) fn len(self) -> usize {
+    pub(crate) fn len(self) -> usize {
         self.len
     }
 
-    pub(super) fn source(self) -> Source<'a, T> {
+    pub(crate) fn source(self) -> Source<'a, T> {
         Source { start: self.start, len: self.len, _borrow: PhantomData }
     }
 
-    pub(super) fn bytes(self) -> Target<'a, u8> {
+    pub(crate) fn bytes(self) -> Target<'a, u8> {
         Target { start: self.start.cast(), len: self.len * size_of::<T>(), _borrow: PhantomData }
     }
 
     /// Up to `len` elements, from `offset` on.
-    pub(super) fn part(self, offset: usize, len: usize) -> Self {
+    pub(crate) fn part(self, offset: usize, len: usize) -> Self {
         let len = self.source().part(offset, len).len;
         Self { start: self.start.wrapping_add(offset), len, ..self }
     }
@@ -145,13 +144,13 @@ impl Target<'_, u8> {
     /// # Safety
     ///
     /// They lie in a symmetric heap that this process has mapped.
-    pub(super) unsafe fn in_heap(address: usize, len: usize) -> Self {
+    pub(crate) unsafe fn in_heap(address: usize, len: usize) -> Self {
         // SAFETY: heaps stay mapped for life, and safe code reaches them only through slots.
         unsafe { Self::from_raw_parts(std::ptr::with_exposed_provenance_mut(address), len) }
     }
 
     /// Overwrites the start of this with `source`, which may overlap it.
-    pub(super) fn fill(self, source: Source<'_, u8>) {
+    pub(crate) fn fill(self, source: Source<'_, u8>) {
         assert!(source.len <= self.len);
         // SAFETY: both are valid for that many bytes.
         unsafe { racy::copy(self.start, source.start, source.len) };
@@ -178,23 +177,17 @@ macro_rules! plain_buffers {
     )*};
 }
 
-plain_buffers!([T]; [T; N], N; Vec<T>; Managed<T>; HostBuffer<'_, T>;);
+plain_buffers!([T]; [T; N], N; Vec<T>;);
 
-macro_rules! symmetric_buffers {
-    ($($buffer:ty),*) => {$(
-        impl<'a, T: Pod> From<&'a $buffer> for Target<'a, T> {
-            fn from(slots: &'a $buffer) -> Self {
-                let start = slots[..].as_ptr().cast::<T>().cast_mut();
-                Self { start, len: slots.len(), _borrow: PhantomData }
-            }
-        }
-
-        impl<'a, T: Pod> From<&'a $buffer> for Source<'a, T> {
-            fn from(slots: &'a $buffer) -> Self {
-                Target::from(slots).source()
-            }
-        }
-    )*};
+impl<'a, T: Pod> From<&'a [Slot<T>]> for Target<'a, T> {
+    fn from(slots: &'a [Slot<T>]) -> Self {
+        let start = slots.as_ptr().cast::<T>().cast_mut();
+        Self { start, len: slots.len(), _borrow: PhantomData }
+    }
 }
 
-symmetric_buffers!([Slot<T>], Symmetric<T>);
+impl<'a, T: Pod> From<&'a [Slot<T>]> for Source<'a, T> {
+    fn from(slots: &'a [Slot<T>]) -> Self {
+        Target::from(slots).source()
+    }
+}

@@ -3,12 +3,11 @@
 use std::thread;
 
 use bytemuck::Pod;
-use uvm::fail;
+use uvm::{Error, ErrorKind, Result, fail};
 
-use super::fabric::Fabric;
-use super::table::Channel;
-use super::{Source, Target, Team, World};
-use crate::{Error, ErrorKind, Result};
+use crate::fabric::Fabric;
+use crate::table::Channel;
+use crate::{Source, Target, Team, World};
 
 /// A handle through which puts and gets name PEs by their ranks in one team.
 ///
@@ -192,6 +191,6 @@ impl Context {
     }
 }
 
-pub(super) fn no_such_pe(pe: usize, size: usize) -> Error {
+pub(crate) fn no_such_pe(pe: usize, size: usize) -> Error {
     ErrorKind::InvalidValue.error(format_args!("there is no PE {pe} in a team of {size}"))
 }

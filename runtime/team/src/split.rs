@@ -3,12 +3,11 @@
 //! Each member sets a slot aside for a new team, and the parent gathers those numbers. So a split
 //! is one round, and a PE's limit depends only on the teams that it is in.
 
-use uvm::fail;
+use uvm::{Result, fail};
 
-use super::collective::Meeting;
-use super::table::{Group, Ranks};
-use super::{Config, Team, World};
-use crate::Result;
+use crate::collective::Meeting;
+use crate::table::{Group, Ranks};
+use crate::{Config, Team, World};
 
 impl Team {
     /// Makes a team of this one's PEs `start + i * stride`, for each `i` below `size`. A negative
@@ -17,7 +16,7 @@ impl Team {
     ///
     /// # Errors
     ///
-    /// As every [collective call](super#collective-calls), if those are not distinct ranks of this
+    /// As every [collective call](crate#collective-calls), if those are not distinct ranks of this
     /// team, and if one of the PEs is in [`World::max_teams`] teams already.
     pub fn split_strided(
         self,
@@ -61,7 +60,7 @@ impl Team {
     ///
     /// # Errors
     ///
-    /// As every [collective call](super#collective-calls), and if a member still has a private
+    /// As every [collective call](crate#collective-calls), and if a member still has a private
     /// context of the team. Nothing is destroyed then.
     pub fn destroy(self) -> Result<()> {
         // Without the team's turn, which another thread may hold.

@@ -1,18 +1,17 @@
 //! What stands in for the network in a build without MPI.
 
-use uvm::fail;
+use uvm::{Result, fail};
 
-use super::round::{Note, Round};
-use super::startup::MpiLaunch;
-use super::{Source, Target};
-use crate::Result;
+use crate::round::{Note, Round};
+use crate::startup::MpiLaunch;
+use crate::{Source, Target};
 
 #[derive(Debug)]
-pub(super) enum Network {}
+pub(crate) enum Network {}
 
 impl Network {
     /// Fails under `mpirun`, where each rank would otherwise be a world of its own.
-    pub(super) fn start(launch: Option<MpiLaunch>) -> Result<Option<(Self, usize, usize)>> {
+    pub(crate) fn start(launch: Option<MpiLaunch>) -> Result<Option<(Self, usize, usize)>> {
         if let Some(MpiLaunch { variable, is_alone: false }) = launch {
             fail!(
                 Unavailable,
@@ -24,27 +23,27 @@ impl Network {
         Ok(None)
     }
 
-    pub(super) fn round(&self, _: Round<'_>) -> Note {
+    pub(crate) fn round(&self, _: Round<'_>) -> Note {
         match *self {}
     }
 
-    pub(super) unsafe fn put(&self, _pe: usize, _address: usize, _: Source<'_, u8>) {
+    pub(crate) unsafe fn put(&self, _pe: usize, _address: usize, _: Source<'_, u8>) {
         match *self {}
     }
 
-    pub(super) unsafe fn get(&self, _pe: usize, _address: usize, _: Target<'_, u8>) {
+    pub(crate) unsafe fn get(&self, _pe: usize, _address: usize, _: Target<'_, u8>) {
         match *self {}
     }
 
-    pub(super) fn quiet(&self) {
+    pub(crate) fn quiet(&self) {
         match *self {}
     }
 
-    pub(super) fn stop(&self) {
+    pub(crate) fn stop(&self) {
         match *self {}
     }
 
-    pub(super) fn abort(&self, _status: i32) {
+    pub(crate) fn abort(&self, _status: i32) {
         match *self {}
     }
 }

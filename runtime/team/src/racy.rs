@@ -12,7 +12,7 @@ use bytemuck::{Pod, cast};
 /// # Safety
 ///
 /// `from` is readable. It need not be aligned.
-pub(super) unsafe fn load<T: Pod>(from: *const T) -> T {
+pub(crate) unsafe fn load<T: Pod>(from: *const T) -> T {
     // SAFETY: a word is aligned for its atomic, and a relaxed load works on read-only memory too.
     let value = unsafe {
         match word_size(from) {
@@ -34,7 +34,7 @@ pub(super) unsafe fn load<T: Pod>(from: *const T) -> T {
 /// # Safety
 ///
 /// `to` is writable. It need not be aligned.
-pub(super) unsafe fn store<T: Pod>(to: *mut T, value: T) {
+pub(crate) unsafe fn store<T: Pod>(to: *mut T, value: T) {
     // SAFETY: a word is aligned for its atomic.
     unsafe {
         match word_size(to) {
@@ -50,7 +50,7 @@ pub(super) unsafe fn store<T: Pod>(to: *mut T, value: T) {
 /// # Safety
 ///
 /// `len` bytes are readable at `from` and writable at `to`. They may overlap.
-pub(super) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
+pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: passed on to the caller.
     unsafe {
         match len {

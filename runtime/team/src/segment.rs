@@ -22,14 +22,13 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
-use uvm::{Bytes, fail};
+use uvm::{Bytes, CHUNK_SIZE, Error, ErrorKind, Result, fail};
 
-use super::round::{Note, PIECE, Round, Seat};
-use super::table::SLOTS;
-use crate::{CHUNK_SIZE, Error, ErrorKind, Result};
+use crate::round::{Note, PIECE, Round, Seat};
+use crate::table::SLOTS;
 
 /// The most PEs that share a segment.
-pub(super) const MAX_PLACES: usize = 1024;
+pub(crate) const MAX_PLACES: usize = 1024;
 
 const WAITING: u32 = 0;
 const ASLEEP: u32 = 1;
@@ -58,7 +57,7 @@ struct Letter {
 }
 
 #[derive(Debug)]
-pub(super) struct Segment {
+pub(crate) struct Segment {
     file: File,
     control: MmapRaw,
     places: usize,
@@ -66,12 +65,12 @@ pub(super) struct Segment {
 }
 
 impl Segment {
-    pub(super) fn create(places: usize) -> Result<Self> {
+    pub(crate) fn create(places: usize) -> Result<Self> {
         let file = memfd_create(c"uvm-team", MFdFlags::MFD_CLOEXEC).map_err(unavailable)?;
         Self::open(file.into(), places)
     }
 
-    pub(super) fn open(file: File, places: usize) -> Result<Self> {
+    pub(crate) fn open(file: File, places: usize) -> Result<Self> {
         if places > MAX_PLACES {
             fail!(InvalidValue, "one machine can run {MAX_PLACES} PEs, not {places}");
         }
@@ -85,29 +84,29 @@ impl Segment {
         Ok(Self { file, control, places, spins })
     }
 
-    pub(super) fn file(&self) -> &File {
+    pub(crate) fn file(&self) -> &File {
         &self.file
     }
 
     /// A word for each PE, in which it tells the launcher how far it has got.
-    pub(super) fn roster(&self) -> &[AtomicU32] {
+    pub(crate) fn roster(&self) -> &[AtomicU32] {
         // SAFETY: the mapping begins with a roster, and any bytes are one.
         let roster = unsafe { &*self.control.as_ptr().cast::<Roster>() };
         &roster[..self.places]
     }
 
     /// Makes room for heaps of `size` bytes.
-    pub(super) fn add_heaps(&self, size: usize) -> Result<()> {
+    pub(crate) fn add_heaps(&self, size: usize) -> Result<()> {
         grow(&self.file, self.heap_offset(self.places, size))
     }
 
     /// Where in the file the heap of `place` begins.
-    pub(super) fn heap_offset(&self, place: usize, size: usize) -> usize {
+    pub(crate) fn heap_offset(&self, place: usize, size: usize) -> usize {
         self.control.len() + place * size
     }
 
     /// Gives back the memory behind `len` bytes of the file. They read as zero.
-    pub(super) fn erase(&self, offset: usize, len: usize) -> Result<()> {
+    pub(crate) fn erase(&self, offset: usize, len: usize) -> Result<()> {
         let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
         fallocate(&self.file, mode, offset as i64, len as i64).map_err(unavailable)
     }
@@ -126,7 +125,7 @@ impl Segment {
     /// # Safety
     ///
     /// No other thread of this PE runs a round in the same slot meanwhile.
-    pub(super) unsafe fn round(&self, round: Round<'_>, place: impl Fn(usize) -> usize) -> Note {
+    pub(crate) unsafe fn round(&self, round: Round<'_>, place: impl Fn(usize) -> usize) -> Note {
         let mailbox = |seat: &Seat| self.mailbox(place(seat.pe), seat.slot);
         let (mine, first) = (mailbox(&round.seats[round.rank]), mailbox(&round.seats[0]));
 
@@ -222,6 +221,6 @@ fn grow(file: &File, bytes: usize) -> Result<()> {
     file.set_len(bytes as u64).map_err(unavailable)
 }
 
-pub(super) fn unavailable(error: impl Into<io::Error>) -> Error {
+pub(crate) fn unavailable(error: impl Into<io::Error>) -> Error {
     ErrorKind::Unavailable.error(format_args!("the PEs' shared memory: {}", error.into()))
 }

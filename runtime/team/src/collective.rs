@@ -5,15 +5,14 @@ use std::ops::RangeInclusive;
 
 use bytemuck::Pod;
 use parking_lot::MutexGuard;
-use uvm::fail;
+use uvm::{Error, Result, fail};
 
-use super::context::no_such_pe;
-use super::fabric::Fabric;
-use super::round::{Fold, Note, PIECE, Round};
-use super::table::Group;
-use super::world::EXITING;
-use super::{Source, Target, Team, World};
-use crate::{Error, Result, kernel};
+use crate::context::no_such_pe;
+use crate::fabric::Fabric;
+use crate::round::{Fold, Note, PIECE, Round};
+use crate::table::Group;
+use crate::world::EXITING;
+use crate::{Source, Target, Team, World};
 
 /// How a reduction combines elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,16 +74,16 @@ fn overlay(into: &mut [u8], from: &[u8]) {
 }
 
 /// This PE's part in one collective call, of any number of rounds.
-pub(super) struct Meeting<'a> {
+pub(crate) struct Meeting<'a> {
     fabric: &'a Fabric,
-    pub(super) group: &'a Group,
+    pub(crate) group: &'a Group,
     call: Note,
-    pub(super) alive: MutexGuard<'a, bool>,
+    pub(crate) alive: MutexGuard<'a, bool>,
 }
 
 impl<'a> Meeting<'a> {
     /// Waits for this PE's other calls on the team. Every member must give the same `call`.
-    pub(super) fn new(fabric: &'a Fabric, group: &'a Group, call: Arguments<'_>) -> Self {
+    pub(crate) fn new(fabric: &'a Fabric, group: &'a Group, call: Arguments<'_>) -> Self {
         Self { fabric, group, call: Note::call(fabric.pe, call), alive: group.turn.lock() }
     }
 
@@ -108,7 +107,7 @@ impl<'a> Meeting<'a> {
         })
     }
 
-    pub(super) fn sync(&self) -> Result<()> {
+    pub(crate) fn sync(&self) -> Result<()> {
         self.exchange((&[]).into(), (&mut []).into(), overlay)
     }
 
@@ -121,12 +120,12 @@ impl<'a> Meeting<'a> {
     }
 
     /// Succeeds if every member's `outcome` is a success.
-    pub(super) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
+    pub(crate) fn agree<T>(&self, outcome: Result<T>) -> Result<T> {
         self.check(outcome).and_then(|value| self.sync().map(|()| value))
     }
 
     /// Every member's `value`, by rank.
-    pub(super) fn gather<T: Pod + Send + Sync>(&self, value: Result<T>) -> Result<Vec<T>> {
+    pub(crate) fn gather<T: Pod + Send + Sync>(&self, value: Result<T>) -> Result<Vec<T>> {
         let mut values = vec![T::zeroed(); self.group.seats.len()];
         values[self.group.rank] = self.check(value)?;
         let bytes = Target::from(&mut values).bytes();
@@ -134,7 +133,7 @@ impl<'a> Meeting<'a> {
     }
 
     /// The least and the greatest of the members' `value`s.
-    pub(super) fn extremes(&self, value: Result<usize>) -> Result<RangeInclusive<usize>> {
+    pub(crate) fn extremes(&self, value: Result<usize>) -> Result<RangeInclusive<usize>> {
         let mut pair = self.check(value).map(|value| [!value, value])?;
         let bytes = Target::from(&mut pair).bytes();
         self.exchange(bytes.source(), bytes, <usize as sealed::Number>::fold(Op::Max))?;
@@ -144,13 +143,13 @@ impl<'a> Meeting<'a> {
 
 impl Team {
     /// Makes the collective call `name`, whose arguments every member must give alike.
-    pub(super) fn meet<T>(
+    pub(crate) fn meet<T>(
         self,
         name: &str,
         arguments: Arguments<'_>,
         body: impl FnOnce(World, &mut Meeting<'_>) -> Result<T>,
     ) -> Result<T> {
-        kernel::refuse_inside(name)?;
+        World::current().map_or(Ok(()), |world| world.may_block(name))?;
         if EXITING.get() {
             fail!(InvalidOperation, "{name}: this PE has called global_exit");
         }
@@ -163,7 +162,7 @@ impl Team {
     }
 
     /// The same for a call that gives no result, and so can be left out once the job is ending.
-    pub(super) fn meet_unless_exiting(
+    pub(crate) fn meet_unless_exiting(
         self,
         name: &str,
         arguments: Arguments<'_>,
@@ -177,7 +176,7 @@ impl Team {
     ///
     /// # Errors
     ///
-    /// As every [collective call](super#collective-calls).
+    /// As every [collective call](crate#collective-calls).
     pub fn sync(self) -> Result<()> {
         self.meet_unless_exiting("sync", format_args!(""), |_, meeting| meeting.sync())
     }
@@ -186,7 +185,7 @@ impl Team {
     ///
     /// # Errors
     ///
-    /// As every [collective call](super#collective-calls).
+    /// As every [collective call](crate#collective-calls).
     pub fn barrier(self) -> Result<()> {
         World::current().inspect(|world| world.fabric().quiet()).and_then(|_| self.sync())
     }
@@ -195,7 +194,7 @@ impl Team {
     ///
     /// # Errors
     ///
-    /// As every [collective call](super#collective-calls), and if there is no such member.
+    /// As every [collective call](crate#collective-calls), and if there is no such member.
     pub fn broadcast<'a, T: Pod>(self, root: usize, data: impl Into<Target<'a, T>>) -> Result<()> {
         let data = data.into();
         self.broadcast_into(root, data, data.source())
@@ -231,7 +230,7 @@ impl Team {
     ///
     /// # Errors
     ///
-    /// As every [collective call](super#collective-calls).
+    /// As every [collective call](crate#collective-calls).
     pub fn reduce<'a, T: Number>(self, op: Op, data: impl Into<Target<'a, T>>) -> Result<()> {
         let data = data.into();
         self.reduce_into(op, data, data.source())
