@@ -52,7 +52,7 @@ impl Builder {
     }
 
     /// Sets the most chunks that one fault may bring; 0 turns read-ahead off (`UVM_READ_AHEAD`).
-    /// The default is 16 for each copy lane, and at least 64.
+    /// The default is 16 for each copy gpu_stream, and at least 64.
     pub fn read_ahead(mut self, chunks: usize) -> Self {
         self.0.read_ahead = Some(chunks);
         self

@@ -11,8 +11,8 @@ use crate::{Region, Result, Runtime, kernel};
 /// Who will free an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Owner {
-    /// A [`Block`], when it is dropped.
-    Block,
+    /// A buffer's [`OwnedAllocation`], when it is dropped.
+    Buffer,
     /// The program, by its address.
     Pointer,
 }
@@ -85,14 +85,14 @@ impl Registry {
 
 /// Owns an allocation. Dropping it never waits: queued work that uses the memory keeps it alive.
 #[derive(Debug)]
-pub(crate) struct Block {
+pub(crate) struct OwnedAllocation {
     pub(crate) runtime: Runtime,
     pub(crate) allocation: Arc<Allocation>,
 }
 
-impl Block {
+impl OwnedAllocation {
     pub(crate) fn new(runtime: &Runtime, allocation: Allocation) -> Result<Self> {
-        let allocation = runtime.shared.registry.add(allocation, Owner::Block)?;
+        let allocation = runtime.shared.registry.add(allocation, Owner::Buffer)?;
         Ok(Self { runtime: runtime.clone(), allocation })
     }
 
@@ -101,11 +101,11 @@ impl Block {
     }
 }
 
-impl Drop for Block {
+impl Drop for OwnedAllocation {
     fn drop(&mut self) {
         let shared = &self.runtime.shared;
         if let Ok(allocation) =
-            shared.registry.remove(self.allocation.addresses().start, Owner::Block)
+            shared.registry.remove(self.allocation.addresses().start, Owner::Buffer)
         {
             shared.queues().iter().for_each(|queue| _ = queue.keep_while_used(&allocation));
         }

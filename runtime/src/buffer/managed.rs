@@ -11,7 +11,7 @@ use bytemuck::Pod;
 use uvm::{Piece, ThreadId};
 
 use super::{Element, Held, Hold, hold_in_pieces, indices, size_of_elements};
-use crate::registry::Block;
+use crate::registry::OwnedAllocation;
 use crate::{Error, Region, Result, Runtime, kernel};
 
 /// A slice in managed memory. Its chunks migrate to whichever side touches them.
@@ -20,7 +20,7 @@ use crate::{Error, Region, Result, Runtime, kernel};
 /// system call, [hold](Self::hold) it first.
 pub struct Managed<T> {
     /// None if there are no bytes.
-    block: Option<Block>,
+    owned: Option<OwnedAllocation>,
     start: NonNull<T>,
     len: usize,
 }
@@ -38,12 +38,12 @@ impl Runtime {
     /// Fails if there are not enough free addresses.
     #[track_caller]
     pub fn zeroed<T: Element>(&self, len: usize) -> Result<Managed<T>> {
-        let block = match size_of_elements::<T>(len)? {
+        let owned = match size_of_elements::<T>(len)? {
             0 => None,
-            bytes => Some(Block::new(self, self.shared.engine.allocate(bytes)?)?),
+            bytes => Some(OwnedAllocation::new(self, self.shared.engine.allocate(bytes)?)?),
         };
-        let start = block.as_ref().and_then(|block| NonNull::new(block.pointer().cast()));
-        Ok(Managed { block, start: start.unwrap_or(NonNull::dangling()), len })
+        let start = owned.as_ref().and_then(|owned| NonNull::new(owned.pointer().cast()));
+        Ok(Managed { owned, start: start.unwrap_or(NonNull::dangling()), len })
     }
 
     /// Allocates `len` elements on the host, and sets each to `value(index)`.
@@ -151,14 +151,14 @@ impl<T: Element> Managed<T> {
     pub fn discard(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
         kernel::refuse_inside("discard")?;
         let range = indices(range, self.len)?;
-        let Some(block) = self.block.as_ref().filter(|_| !range.is_empty()) else { return Ok(()) };
+        let Some(owned) = self.owned.as_ref().filter(|_| !range.is_empty()) else { return Ok(()) };
         let mut addresses = self.addresses(range.clone());
         if range.end == self.len {
-            addresses.end = block.allocation.addresses().end;
+            addresses.end = owned.allocation.addresses().end;
         }
         // SAFETY: the buffer is borrowed mutably, and all zeros is a `T`.
         let discard = |piece: Piece| unsafe { piece.discard(ThreadId::current()) };
-        block.allocation.piece(addresses).map_or(Ok(()), discard)
+        owned.allocation.piece(addresses).map_or(Ok(()), discard)
     }
 
     /// # Panics
@@ -166,7 +166,7 @@ impl<T: Element> Managed<T> {
     /// Panics if `range` is out of bounds.
     pub(crate) fn piece(&self, range: impl RangeBounds<usize>) -> Option<Piece> {
         let range = indices(range, self.len).unwrap_or_else(|error| panic!("{error}"));
-        self.block.as_ref()?.allocation.piece(self.addresses(range))
+        self.owned.as_ref()?.allocation.piece(self.addresses(range))
     }
 
     fn addresses(&self, range: Range<usize>) -> Range<usize> {
@@ -232,7 +232,7 @@ impl<T: Element> Deref for Managed<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the block keeps `len` elements alive, which start as zeros. Migration never
+        // SAFETY: `owned` keeps `len` elements alive, which start as zeros. Migration never
         // changes what they hold.
         unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
     }

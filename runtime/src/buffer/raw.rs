@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use uvm::{Placement, fail};
 
-use crate::registry::Block;
+use crate::registry::OwnedAllocation;
 use crate::{Region, Result, Runtime};
 
 /// How [`Runtime::create_buffer`] makes a buffer. The bits have OpenCL's values.
@@ -50,7 +50,7 @@ impl BitOr for BufferFlags {
 /// sub-buffers are all gone.
 #[derive(Clone, Debug)]
 pub struct RawBuffer {
-    block: Arc<Block>,
+    owned: Arc<OwnedAllocation>,
     offset: usize,
     size: usize,
 }
@@ -115,7 +115,11 @@ impl Runtime {
         } else {
             engine.allocate(size)
         };
-        let buffer = RawBuffer { block: Arc::new(Block::new(self, allocation?)?), offset: 0, size };
+        let buffer = RawBuffer {
+            owned: Arc::new(OwnedAllocation::new(self, allocation?)?),
+            offset: 0,
+            size,
+        };
         if copies {
             // SAFETY: the caller vouches for `host`, and the buffer is new and as large.
             unsafe { host.copy_to_nonoverlapping(buffer.as_ptr(), size) };
@@ -155,7 +159,7 @@ impl Runtime {
 impl RawBuffer {
     /// The address of its first byte, which is the same on the host and on every device.
     pub fn as_ptr(&self) -> *mut u8 {
-        self.block.pointer().wrapping_add(self.offset)
+        self.owned.pointer().wrapping_add(self.offset)
     }
 
     /// Its size in bytes.
@@ -165,7 +169,7 @@ impl RawBuffer {
 
     /// Whether it stays on the host.
     pub fn is_force_host(&self) -> bool {
-        self.block.allocation.placement() != Placement::Managed
+        self.owned.allocation.placement() != Placement::Managed
     }
 
     /// The `size` bytes from `origin` on, sharing this buffer's memory and placement.
@@ -192,15 +196,15 @@ impl RawBuffer {
         if size == 0 {
             fail!(InvalidBufferSize, "a sub-buffer cannot have size 0");
         }
-        Ok(Self { block: Arc::clone(&self.block), offset: self.offset + origin, size })
+        Ok(Self { owned: Arc::clone(&self.owned), offset: self.offset + origin, size })
     }
 
     /// Drops the buffer. If it is the last to share its memory, this also waits for the queued work
     /// that uses it, except inside a kernel. Plain dropping does not wait for it.
     #[doc(hidden)]
     pub fn release(self) {
-        if let Some(block) = Arc::into_inner(self.block) {
-            block.runtime.release_after_use(Arc::clone(&block.allocation));
+        if let Some(owned) = Arc::into_inner(self.owned) {
+            owned.runtime.release_after_use(Arc::clone(&owned.allocation));
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, OnceLock};
 use uvm::cuda::{Marker, Running, sys as cu};
 use uvm::{Borrower, Piece, ThreadId, fail};
 
-use super::{Function, Lane};
+use super::{Function, GpuStream};
 use crate::stream::{Uses, Work};
 use crate::{Access, Device, Event, Grid, Launch, Result, Status, Stream};
 
@@ -39,7 +39,7 @@ impl Geometry {
 #[derive(Clone, Debug, Default)]
 #[must_use]
 pub struct Params(
-    /// None stands for the control block.
+    /// None stands for the control record.
     Vec<Option<Vec<u8>>>,
 );
 
@@ -85,7 +85,7 @@ pub(crate) struct GpuKernel {
     submitter: ThreadId,
     device: Device,
     /// The stream's own, made on first use.
-    lane: Arc<OnceLock<Lane>>,
+    gpu_stream: Arc<OnceLock<GpuStream>>,
 }
 
 /// A kernel that was handed to the driver. Its loan must outlast it, whatever else fails.
@@ -136,7 +136,7 @@ impl Stream {
                 params,
                 submitter,
                 device: self.device().clone(),
-                lane: Arc::clone(&self.lane),
+                gpu_stream: Arc::clone(&self.gpu_stream),
                 flight: None,
             })),
         )
@@ -148,33 +148,34 @@ impl GpuKernel {
     /// it, so the stream's thread may be asleep, and waking that can take longer than a kernel.
     pub(crate) fn start_if_ready(&mut self, event: &Event) {
         let engine = &self.device.runtime().shared.engine;
-        let (Some(lane), Ok(pieces)) = (self.lane.get(), &self.pieces) else { return };
-        if ptr::eq(lane.context, self.function.context())
+        let (Some(gpu_stream), Ok(pieces)) = (self.gpu_stream.get(), &self.pieces) else { return };
+        if ptr::eq(gpu_stream.context, self.function.context())
             && self.geometry.grid.groups().is_ok_and(|groups| groups > 0)
-            && let Some(running) = lane.context.try_run()
+            && let Some(running) = gpu_stream.context.try_run()
             && let Some(loan) = engine.lend_if_resident(self.device.index(), pieces)
         {
-            self.flight = Some(self.take_off(lane, event, loan, running));
+            self.flight = Some(self.take_off(gpu_stream, event, loan, running));
         }
     }
 
     pub(crate) fn execute(mut self, event: &Event) -> Result<()> {
         let (control, who) = (event.control()?, self.launch.describe());
         let traced = self.launch.begin(&self.device);
-        let ran = self.run(event).map_err(|error| error.context(&who));
+        let ran = self.launch_and_wait(event).map_err(|error| error.context(&who));
         let outcome = ran.and_then(|()| control.outcome(&who));
         crate::trace::end_kernel(traced, event, &outcome);
         outcome
     }
 
-    fn run(mut self, event: &Event) -> Result<()> {
+    fn launch_and_wait(mut self, event: &Event) -> Result<()> {
         let (context, control) = (self.device.context()?, event.control()?);
         if !ptr::eq(context, self.function.context()) {
             fail!(InvalidValue, "it was loaded on another GPU");
         }
-        let lane = match self.lane.get() {
-            Some(lane) => lane,
-            None => Lane::new(context).map(|lane| self.lane.get_or_init(|| lane))?,
+        let gpu_stream = match self.gpu_stream.get() {
+            Some(gpu_stream) => gpu_stream,
+            None => GpuStream::new(context)
+                .map(|gpu_stream| self.gpu_stream.get_or_init(|| gpu_stream))?,
         };
         let pieces = std::mem::replace(&mut self.pieces, Ok(Vec::new()))?;
         let flight = match self.flight.take() {
@@ -184,14 +185,14 @@ impl GpuKernel {
                 let (engine, borrower) =
                     (&self.device.runtime().shared.engine, Borrower::WorkOf(self.submitter));
                 let loan = engine.lend(self.device.index(), pieces, borrower)?;
-                self.take_off(lane, event, loan, context.run())
+                self.take_off(gpu_stream, event, loan, context.run())
             }
         };
         let end = flight.end.as_ref().map_err(Clone::clone);
-        end.and_then(|end| lane.watch(end, self.is_controlled().then_some(control)))
-            .inspect_err(|_| _ = lane.kernels.synchronize("running"))?;
+        end.and_then(|end| gpu_stream.watch(end, self.is_controlled().then_some(control)))
+            .inspect_err(|_| _ = gpu_stream.kernels.synchronize("running"))?;
         if self.is_controlled() {
-            return lane.collect(control);
+            return gpu_stream.collect(control);
         }
         control.count_groups(control.groups_total());
         Ok(())
@@ -201,14 +202,21 @@ impl GpuKernel {
         self.params.0.contains(&None)
     }
 
-    fn take_off(&self, lane: &Lane, event: &Event, loan: uvm::Loan, running: Running) -> Flight {
+    fn take_off(
+        &self,
+        gpu_stream: &GpuStream,
+        event: &Event,
+        loan: uvm::Loan,
+        running: Running,
+    ) -> Flight {
         event.advance(Status::Running);
-        let ready = if self.is_controlled() { lane.reset() } else { Ok(()) };
-        let end = ready.and_then(|()| self.start(lane)).and_then(|()| lane.kernels.mark());
+        let ready = if self.is_controlled() { gpu_stream.reset() } else { Ok(()) };
+        let end =
+            ready.and_then(|()| self.start(gpu_stream)).and_then(|()| gpu_stream.kernels.mark());
         Flight { end, _running: running, _loan: loan }
     }
 
-    fn start(&self, lane: &Lane) -> Result<()> {
+    fn start(&self, gpu_stream: &GpuStream) -> Result<()> {
         let Geometry { grid, block, shared_memory } = self.geometry;
         let narrow = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
         let ([gx, gy, gz], [bx, by, bz]) = (grid.size().map(narrow), block.size().map(narrow));
@@ -217,16 +225,16 @@ impl GpuKernel {
             let attribute =
                 cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             // SAFETY: the function is loaded, and the driver checks the value.
-            lane.context.call("asking for shared memory", || unsafe {
+            gpu_stream.context.call("asking for shared memory", || unsafe {
                 cu::cuFuncSetAttribute(function, attribute, shared as i32)
             })?;
         }
-        let control = lane.control.to_ne_bytes();
+        let control = gpu_stream.control.to_ne_bytes();
         let params = self.params.0.iter().map(|param| param.as_deref().unwrap_or(&control));
         let mut params: Vec<*mut c_void> =
             params.map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
         // SAFETY: the caller of `launch_cuda` vouched for the parameters and for the kernel.
-        let launched = lane.context.call("starting", || unsafe {
+        let launched = gpu_stream.context.call("starting", || unsafe {
             cu::cuLaunchKernel(
                 function,
                 gx,
@@ -236,7 +244,7 @@ impl GpuKernel {
                 by,
                 bz,
                 shared,
-                lane.kernels.raw(),
+                gpu_stream.kernels.raw(),
                 params.as_mut_ptr(),
                 ptr::null_mut(),
             )

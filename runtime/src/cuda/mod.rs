@@ -25,12 +25,12 @@
 #![allow(unsafe_code)]
 
 mod foreign;
-mod lane;
+mod gpu_stream;
 mod launch;
 mod module;
 mod nvrtc;
 
-pub(crate) use lane::Lane;
+pub(crate) use gpu_stream::GpuStream;
 pub(crate) use launch::GpuKernel;
 pub use launch::{Geometry, Params};
 pub use module::{Function, Module};

@@ -1,17 +1,18 @@
 //! Compiling CUDA C++ with NVRTC, where that is installed.
 
-use std::ffi::{CStr, CString, c_char};
+use std::ffi::{CStr, CString};
 use std::ptr;
 
-use cudarc::nvrtc::sys::{self as rtc, nvrtcProgram, nvrtcResult};
+use cudarc::nvrtc::result::{self as checked, NvrtcError};
+use cudarc::nvrtc::sys as rtc;
 use uvm::cuda::Context;
 use uvm::cuda::sys::CUdevice_attribute as Attribute;
 use uvm::fail;
 
 use super::HEADER;
-use crate::Result;
+use crate::{Error, ErrorKind, Result};
 
-struct Program(nvrtcProgram);
+struct Program(rtc::nvrtcProgram);
 
 /// Compiles `source` to machine code for the GPU of `context`. Unlike PTX, that also loads on a
 /// driver that is a little older than the compiler.
@@ -26,64 +27,57 @@ pub(super) fn compile(context: &Context, source: &CStr) -> Result<Vec<u8>> {
     let major = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR);
     let minor = context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR);
     let target = format!("--gpu-architecture=sm_{major}{minor}");
-    let [device, team, target] = [HEADER, crate::team::HEADER, &target]
-        .map(|text| CString::new(text).expect("it has no zero byte"));
-
-    let mut raw = ptr::null_mut();
-    let (headers, names) =
-        ([device.as_ptr(), team.as_ptr()], [c"uvm_device.cuh".as_ptr(), c"uvm_team.cuh".as_ptr()]);
-    // SAFETY: all are C strings, and each array has as many elements as is announced.
-    let created = unsafe {
-        rtc::nvrtcCreateProgram(
-            &mut raw,
-            source.as_ptr(),
-            c"kernel.cu".as_ptr(),
-            2,
-            headers.as_ptr(),
-            names.as_ptr(),
-        )
-    };
-    if created != nvrtcResult::NVRTC_SUCCESS {
-        fail!(BuildFailed, "NVRTC cannot start: {created:?}");
+    let program = Program::new(source).map_err(failed("start"))?;
+    // SAFETY: the program is alive.
+    if unsafe { checked::compile_program(program.0, &[target]) }.is_err() {
+        let log = program.log().map_err(failed("say why the GPU program does not compile"))?;
+        fail!(BuildFailed, "the GPU program does not compile:\n{log}");
     }
-    let program = Program(raw);
-    // SAFETY: as above.
-    let compiled = unsafe { rtc::nvrtcCompileProgram(program.0, 1, [target.as_ptr()].as_ptr()) };
-    if compiled != nvrtcResult::NVRTC_SUCCESS {
-        let log = program.output(rtc::nvrtcGetProgramLogSize, rtc::nvrtcGetProgramLog)?;
-        fail!(
-            BuildFailed,
-            "the GPU program does not compile:\n{}",
-            String::from_utf8_lossy(&log).trim_end_matches(['\0', '\n'])
-        );
-    }
-    program.output(rtc::nvrtcGetCUBINSize, rtc::nvrtcGetCUBIN)
+    program.machine_code().map_err(failed("hand over the compiled program"))
 }
 
+fn failed(to: &str) -> impl FnOnce(NvrtcError) -> Error {
+    move |NvrtcError(why)| ErrorKind::BuildFailed.error(format_args!("NVRTC cannot {to}: {why:?}"))
+}
+
+// cudarc's checked calls can neither supply headers nor fetch machine code, so those two are raw.
 impl Program {
-    /// One of its outputs, given NVRTC's pair of calls for it.
-    fn output(
-        &self,
-        size: unsafe fn(nvrtcProgram, *mut usize) -> nvrtcResult,
-        get: unsafe fn(nvrtcProgram, *mut c_char) -> nvrtcResult,
-    ) -> Result<Vec<u8>> {
+    /// A program that can include the project's two headers.
+    fn new(source: &CStr) -> Result<Self, NvrtcError> {
+        let headers = [HEADER, crate::team::HEADER]
+            .map(|text| CString::new(text).expect("a header has no zero byte"));
+        let texts = headers.each_ref().map(|text| text.as_ptr());
+        let names = [c"uvm_device.cuh", c"uvm_team.cuh"].map(CStr::as_ptr);
+        let (mut raw, source, name) = (ptr::null_mut(), source.as_ptr(), c"kernel.cu".as_ptr());
+        // SAFETY: all are C strings, and both arrays have two elements.
+        unsafe {
+            rtc::nvrtcCreateProgram(&mut raw, source, name, 2, texts.as_ptr(), names.as_ptr())
+        }
+        .result()?;
+        Ok(Self(raw))
+    }
+
+    fn log(&self) -> Result<String, NvrtcError> {
+        // SAFETY: the program is alive.
+        let log = unsafe { checked::get_program_log(self.0) }?;
+        let log = String::from_utf8_lossy(bytemuck::cast_slice(&log));
+        Ok(log.trim_end_matches(['\0', '\n']).to_owned())
+    }
+
+    fn machine_code(&self) -> Result<Vec<u8>, NvrtcError> {
         let mut length = 0;
         // SAFETY: the program is alive, and the call only writes `length`.
-        if unsafe { size(self.0, &mut length) } != nvrtcResult::NVRTC_SUCCESS || length == 0 {
-            fail!(BuildFailed, "NVRTC gave no output");
-        }
-        let mut bytes = vec![0u8; length];
+        unsafe { rtc::nvrtcGetCUBINSize(self.0, &mut length) }.result()?;
+        let mut code = vec![0u8; length];
         // SAFETY: the buffer has the length that NVRTC asked for.
-        if unsafe { get(self.0, bytes.as_mut_ptr().cast()) } != nvrtcResult::NVRTC_SUCCESS {
-            fail!(BuildFailed, "NVRTC did not hand over its output");
-        }
-        Ok(bytes)
+        unsafe { rtc::nvrtcGetCUBIN(self.0, code.as_mut_ptr().cast()) }.result()?;
+        Ok(code)
     }
 }
 
 impl Drop for Program {
     fn drop(&mut self) {
         // SAFETY: the program is ours, and is not used again.
-        unsafe { rtc::nvrtcDestroyProgram(&mut self.0) };
+        _ = unsafe { checked::destroy_program(self.0) };
     }
 }

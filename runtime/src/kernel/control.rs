@@ -2,15 +2,24 @@
 
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
+use bitflags::bitflags;
+use crossbeam::utils::CachePadded;
 use uvm::fail;
 
 use super::Grid;
 use crate::Result;
 
-const SUCCESS: u8 = 1;
-const FAILURE: u8 = 2;
-const CANCELLED: u8 = 4;
-const ABORTED: u8 = 8;
+bitflags! {
+    /// The reasons for which a kernel has been asked to stop.
+    #[derive(Clone, Copy, PartialEq)]
+    struct Stop: u8 {
+        const SUCCESS = 1;
+        const FAILURE = 2;
+        const CANCELLED = 4;
+        /// One of its groups panicked.
+        const ABORTED = 8;
+    }
+}
 
 /// How a kernel ends itself. The discriminants are OpenCL's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,55 +31,58 @@ pub enum Termination {
     Failure = 1,
 }
 
-/// Keeps a value on a cache line of its own.
-#[derive(Debug, Default)]
-#[repr(align(128))]
-struct Apart<T>(T);
-
 /// What a kernel's groups and its event share.
 #[derive(Debug)]
 pub(crate) struct Control {
-    /// Every request to stop that has been made. Groups read it all the time.
+    /// The bits of a [`Stop`]. Every group reads them, so `started` is kept off their cache line.
     stop: AtomicU8,
     total: usize,
-    run: Apart<AtomicUsize>,
+    started: CachePadded<AtomicUsize>,
 }
 
 impl Control {
     pub(crate) fn new(groups: usize) -> Self {
-        Self { stop: AtomicU8::new(0), total: groups, run: Apart::default() }
+        Self { stop: AtomicU8::new(0), total: groups, started: CachePadded::default() }
+    }
+
+    #[inline]
+    fn stop(&self) -> Stop {
+        Stop::from_bits_retain(self.stop.load(Ordering::Relaxed))
     }
 
     #[inline]
     pub(crate) fn is_stopped(&self) -> bool {
-        self.stop.load(Ordering::Relaxed) != 0
+        !self.stop().is_empty()
     }
 
     pub(crate) fn is_stopped_with_success(&self) -> bool {
-        self.stop.load(Ordering::Relaxed) == SUCCESS
+        self.stop() == Stop::SUCCESS
     }
 
     pub(crate) fn terminate(&self, how: Termination) {
-        self.stop.fetch_or(
-            if how == Termination::Success { SUCCESS } else { FAILURE },
+        let stop = if how == Termination::Success { Stop::SUCCESS } else { Stop::FAILURE };
+        self.stop.fetch_or(stop.bits(), Ordering::Relaxed);
+    }
+
+    pub(crate) fn cancel(&self) {
+        _ = self.stop.compare_exchange(
+            0,
+            Stop::CANCELLED.bits(),
+            Ordering::Relaxed,
             Ordering::Relaxed,
         );
     }
 
-    pub(crate) fn cancel(&self) {
-        _ = self.stop.compare_exchange(0, CANCELLED, Ordering::Relaxed, Ordering::Relaxed);
-    }
-
     pub(crate) fn abort(&self) {
-        self.stop.fetch_or(ABORTED, Ordering::Relaxed);
+        self.stop.fetch_or(Stop::ABORTED.bits(), Ordering::Relaxed);
     }
 
     pub(crate) fn count_groups(&self, started: usize) {
-        self.run.0.fetch_add(started, Ordering::Relaxed);
+        self.started.fetch_add(started, Ordering::Relaxed);
     }
 
     pub(crate) fn groups_run(&self) -> usize {
-        self.run.0.load(Ordering::Relaxed)
+        self.started.load(Ordering::Relaxed)
     }
 
     pub(crate) fn groups_total(&self) -> usize {
@@ -79,9 +91,11 @@ impl Control {
 
     /// How the kernel `who` has ended, once all its groups have. Failure wins over success.
     pub(crate) fn outcome(&self, who: &str) -> Result<()> {
-        match self.stop.load(Ordering::Relaxed) {
-            stop if stop & CANCELLED != 0 => fail!(Cancelled, "{who} was cancelled"),
-            stop if stop & FAILURE != 0 => fail!(KernelFailed, "{who} ended itself with failure"),
+        match self.stop() {
+            stop if stop.contains(Stop::CANCELLED) => fail!(Cancelled, "{who} was cancelled"),
+            stop if stop.contains(Stop::FAILURE) => {
+                fail!(KernelFailed, "{who} ended itself with failure")
+            }
             _ => Ok(()),
         }
     }

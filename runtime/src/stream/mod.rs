@@ -14,7 +14,7 @@ pub(crate) use queue::{Queue, Uses, Work};
 
 use uvm::ThreadId;
 
-use crate::cuda::Lane;
+use crate::cuda::GpuStream;
 use crate::{Batch, Device, Location, Region, Result, Runtime, kernel};
 
 /// A queue of commands for one device. Calls return at once, with an [`Event`].
@@ -26,7 +26,7 @@ use crate::{Batch, Device, Location, Region, Result, Runtime, kernel};
 pub struct Stream {
     device: Device,
     pub(crate) queue: Arc<Queue>,
-    pub(crate) lane: Arc<OnceLock<Lane>>,
+    pub(crate) gpu_stream: Arc<OnceLock<GpuStream>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -40,7 +40,7 @@ impl Stream {
             served.serve(&on, |failure| _ = orphaned.lock().get_or_insert(failure));
         })?;
         device.runtime().shared.add_queue(&queue);
-        Ok(Self { device, queue, lane: Arc::default(), thread: Some(thread) })
+        Ok(Self { device, queue, gpu_stream: Arc::default(), thread: Some(thread) })
     }
 
     /// The device that runs its kernels.

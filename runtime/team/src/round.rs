@@ -15,7 +15,7 @@ use crate::{Source, Target};
 /// The most bytes that move in one round or one message. A multiple of every element's size.
 pub(crate) const PIECE: usize = 128 * KIB;
 
-/// Combines the second run of elements into the first, which is as long.
+/// Combines the second slice of elements into the first, which is as long.
 pub(crate) type Fold = fn(&mut [u8], &[u8]);
 
 /// A member of a team: its world rank, and the slot that the team has in its table.

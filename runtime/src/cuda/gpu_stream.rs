@@ -1,5 +1,6 @@
-//! A stream's side of the GPU: its CUDA streams, and the block through which kernels are stopped.
+//! A stream's side of the GPU: its CUDA streams, and the record through which kernels are stopped.
 
+use std::collections::BTreeMap;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -14,7 +15,7 @@ use crate::{Result, Termination};
 /// `struct uvm_control`.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-struct ControlBlock {
+struct ControlRecord {
     terminated: u32,
     cancelled: u32,
     groups: u64,
@@ -22,68 +23,68 @@ struct ControlBlock {
 
 /// What one stream needs on the GPU.
 #[derive(Debug)]
-pub(crate) struct Lane {
+pub(crate) struct GpuStream {
     pub(super) context: &'static Context,
     pub(super) kernels: CudaStream,
-    /// For reaching the control block while a kernel runs.
+    /// A second CUDA stream, through which the host cancels a kernel that is running on the first.
     side: CudaStream,
     pub(super) control: cu::CUdeviceptr,
 }
 
-/// Control blocks, with their GPU's number. They are never freed, as that waits for every kernel.
-static SPARE_CONTROLS: Mutex<Vec<(usize, cu::CUdeviceptr)>> = Mutex::new(Vec::new());
+/// The control records of dropped streams, by their GPU's number. They are reused and never freed,
+/// because freeing GPU memory waits for every running kernel.
+static SPARE_CONTROLS: Mutex<BTreeMap<usize, Vec<cu::CUdeviceptr>>> = Mutex::new(BTreeMap::new());
 
-impl Lane {
+impl GpuStream {
     pub(super) fn new(context: &'static Context) -> Result<Self> {
         let (kernels, side) = (CudaStream::new(context)?, CudaStream::new(context)?);
-        let spare =
-            SPARE_CONTROLS.lock().extract_if(.., |spare| spare.0 == context.ordinal()).next();
-        let mut control = spare.map_or(0, |spare| spare.1);
+        let spare = SPARE_CONTROLS.lock().get_mut(&context.ordinal()).and_then(Vec::pop);
+        let mut control = spare.unwrap_or(0);
         if spare.is_none() {
             // SAFETY: the call only writes `control`.
             context.call("allocating", || unsafe {
-                cu::cuMemAlloc_v2(&mut control, size_of::<ControlBlock>())
+                cu::cuMemAlloc_v2(&mut control, size_of::<ControlRecord>())
             })?;
         }
         Ok(Self { context, kernels, side, control })
     }
 
-    /// Readies the control block for a kernel.
+    /// Readies the control record for a kernel.
     pub(super) fn reset(&self) -> Result<()> {
-        self.write(&self.kernels, 0, bytemuck::bytes_of(&ControlBlock::default()))
+        self.write(&self.kernels, 0, bytemuck::bytes_of(&ControlRecord::default()))
     }
 
-    /// Tells `control` what a kernel that has ended left in the control block.
+    /// Tells `control` what a kernel that has ended left in the control record.
     pub(super) fn collect(&self, control: &Control) -> Result<()> {
-        let block = self.read()?;
-        control.count_groups(block.groups as usize);
+        let record = self.read()?;
+        control.count_groups(record.groups as usize);
         for how in [Termination::Success, Termination::Failure] {
-            if block.terminated >> how as u32 & 1 == 1 {
+            if record.terminated >> how as u32 & 1 == 1 {
                 control.terminate(how);
             }
         }
         Ok(())
     }
 
-    /// Writes part of the control block through `stream`, and waits for that.
+    /// Writes part of the control record through `stream`, and waits for that.
     fn write(&self, stream: &CudaStream, offset: usize, bytes: &[u8]) -> Result<()> {
-        assert!(offset + bytes.len() <= size_of::<ControlBlock>());
+        assert!(offset + bytes.len() <= size_of::<ControlRecord>());
         let (to, from) = (self.control + offset as u64, bytes.as_ptr().cast());
-        // SAFETY: it lies within the block, and the copy is over on return.
+        // SAFETY: it lies within the record, and the copy is over on return.
         self.context.call("signalling", || unsafe {
             cu::cuMemcpyHtoDAsync_v2(to, from, bytes.len(), stream.raw())
         })?;
         stream.synchronize("signalling")
     }
 
-    fn read(&self) -> Result<ControlBlock> {
-        let mut block = ControlBlock::default();
-        let (to, size) = ((&raw mut block).cast(), size_of::<ControlBlock>());
-        // SAFETY: both ends are a whole block, and the copy is over before this one is used.
+    fn read(&self) -> Result<ControlRecord> {
+        let mut record = ControlRecord::default();
+        let (to, size) = ((&raw mut record).cast(), size_of::<ControlRecord>());
+        // SAFETY: both ends are a whole record, and the copy is over before this one is used.
         self.context.call("asking", || unsafe {
             cu::cuMemcpyDtoHAsync_v2(to, self.control, size, self.kernels.raw())
         })?;
-        self.kernels.synchronize("asking how it ended").map(|()| block)
+        self.kernels.synchronize("asking how it ended").map(|()| record)
     }
 
     /// Waits for `marker`, and tells the kernel meanwhile if the host cancels it.
@@ -96,7 +97,7 @@ impl Lane {
             if control.take_if(|control| control.is_stopped()).is_some() {
                 self.write(
                     &self.side,
-                    std::mem::offset_of!(ControlBlock, cancelled),
+                    std::mem::offset_of!(ControlRecord, cancelled),
                     &1u32.to_ne_bytes(),
                 )?;
             }
@@ -109,10 +110,10 @@ impl Lane {
     }
 }
 
-impl Drop for Lane {
+impl Drop for GpuStream {
     fn drop(&mut self) {
         if !uvm::forked() {
-            SPARE_CONTROLS.lock().push((self.context.ordinal(), self.control));
+            SPARE_CONTROLS.lock().entry(self.context.ordinal()).or_default().push(self.control);
         }
     }
 }
