@@ -196,9 +196,12 @@ fn mover(mover: Mover) -> Check {
     if mover == Mover::Move {
         return Check::ok("mover", "move (UFFDIO_MOVE)");
     }
-    // Each chunk that arrives by `mremap` can cost a mapping.
+    // Each chunk that arrives by `mremap` can cost two mappings.
     let room = machine::max_map_count().map_or(String::new(), |count| {
-        format!(", and vm.max_map_count can limit it to {}", Bytes(count * CHUNK_SIZE))
+        format!(
+            ", and vm.max_map_count can slow it further beyond {} of scattered data",
+            Bytes(count / 2 * CHUNK_SIZE)
+        )
     });
     Check::limited(
         "mover",

@@ -1,12 +1,18 @@
 //! What this machine has and allows, as `/proc` and `/sys` tell it.
 
 use std::fs;
+use std::io::{BufRead, BufReader};
 use std::num::NonZeroUsize;
 use std::path::Path;
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use procfs::process::Process;
+use procfs::{Current, Meminfo, ProcessCGroup};
 
-use crate::{Bytes, Error, ErrorKind, KIB};
+use crate::{Bytes, Error, ErrorKind};
+
+/// The kernel's default for `vm.max_map_count`.
+pub(crate) const USUAL_MAX_MAP_COUNT: usize = 65_530;
 
 /// The processors that this process may use.
 pub fn cores() -> usize {
@@ -28,7 +34,8 @@ pub fn huge_page_mode() -> Option<String> {
 
 /// The bytes of this process's anonymous memory that are in huge pages.
 pub fn huge_page_bytes() -> Option<usize> {
-    Some(field("/proc/self/smaps_rollup", "AnonHugePages:")? * KIB)
+    let totals = Process::myself().ok()?.smaps_rollup().ok()?.memory_map_rollup;
+    Some(*totals.iter().next()?.extension.map.get("AnonHugePages")? as usize)
 }
 
 /// A userfaultfd of the caller's own, opened in a way that ordinary users are allowed to.
@@ -38,28 +45,28 @@ pub fn open_userfaultfd() -> crate::Result<userfaultfd::Uffd> {
 
 /// The most mappings that a process may have.
 pub fn max_map_count() -> Option<usize> {
-    number("/proc/sys/vm/max_map_count")
+    procfs::sys::vm::max_map_count().ok().map(|count| count as usize)
 }
 
 /// The memory that this process could still take, within the machine and its cgroups.
 pub fn available_memory() -> usize {
-    let meminfo = |name| field("/proc/meminfo", name).map(|kib| kib * KIB);
-    let machine = meminfo("MemAvailable:").map(|free| free + meminfo("SwapFree:").unwrap_or(0));
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let rooms = groups.lines().filter_map(|line| cgroup_room(Path::new("/sys/fs/cgroup"), line));
+    let free = |info: Meminfo| Some((info.mem_available? + info.swap_free) as usize);
+    let machine = Meminfo::current().ok().and_then(free);
+    let groups = Process::myself().and_then(|process| process.cgroups()).into_iter().flatten();
+    let rooms = groups.filter_map(|group| cgroup_room(Path::new("/sys/fs/cgroup"), &group));
     rooms.chain(machine).min().unwrap_or(usize::MAX)
 }
 
-/// The least room in the cgroup that a line of `/proc/self/cgroup` names, and in its ancestors.
-fn cgroup_room(mount: &Path, line: &str) -> Option<usize> {
-    let (controller, path) = line.split_once(':')?.1.split_once(':')?;
-    let (limit, usage, cache) = match controller {
+/// The least room for more memory in `group` and in its ancestors.
+fn cgroup_room(mount: &Path, group: &ProcessCGroup) -> Option<usize> {
+    let (controller, path) = (group.controllers.join(","), &group.pathname);
+    let (limit, usage, cache) = match controller.as_str() {
         "" => ("memory.max", "memory.current", "inactive_file"),
         "memory" => ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
         _ => return None,
     };
     let room = |group: &Path| {
-        let group = mount.join(controller).join(group);
+        let group = mount.join(&controller).join(group);
         let reclaimable = field(group.join("memory.stat"), cache).unwrap_or(0);
         let used = number(group.join(usage))?.saturating_sub(reclaimable);
         Some(number(group.join(limit))?.saturating_sub(used))
@@ -69,7 +76,7 @@ fn cgroup_room(mount: &Path, line: &str) -> Option<usize> {
 
 /// Works out which limit made a call fail with `ENOMEM`.
 pub(crate) fn exhausted_limit() -> Error {
-    if let Some(limit) = max_map_count().filter(|limit| mappings() + 16 >= *limit) {
+    if let Some(limit) = reached_mapping_limit() {
         return ErrorKind::OutOfResources.error(format_args!(
             "the process has reached its limit of {limit} mappings: \
              raise it with `sysctl vm.max_map_count=1048576`"
@@ -92,10 +99,16 @@ pub(crate) fn exhausted_limit() -> Error {
     })
 }
 
-/// Counts this process's mappings through a small buffer: a large one would need another mapping.
-fn mappings() -> usize {
-    use std::io::{BufRead, BufReader};
-    fs::File::open("/proc/self/maps").map_or(0, |maps| BufReader::new(maps).split(b'\n').count())
+/// The limit on mappings, if the process is at it or within a few mappings of it.
+pub(crate) fn reached_mapping_limit() -> Option<usize> {
+    max_map_count().filter(|&limit| mappings().is_some_and(|mappings| mappings + 16 >= limit))
+}
+
+/// Counts this process's mappings. `procfs` would collect them all, and so large an allocation
+/// needs a mapping itself.
+pub(crate) fn mappings() -> Option<usize> {
+    let mut maps = BufReader::new(fs::File::open("/proc/self/maps").ok()?);
+    Some(std::iter::from_fn(|| maps.skip_until(b'\n').ok().filter(|&bytes| bytes > 0)).count())
 }
 
 fn number(path: impl AsRef<Path>) -> Option<usize> {
@@ -112,6 +125,8 @@ fn field(path: impl AsRef<Path>, name: &str) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
+    use procfs::{FromRead, ProcessCGroups};
+
     use super::*;
 
     #[test]
@@ -124,7 +139,8 @@ mod tests {
         write("outer/memory.stat", "anon 500\ninactive_file 200\n");
         write("outer/inner/memory.max", "max\n");
         write("outer/inner/memory.current", "100\n");
-        assert_eq!(cgroup_room(mount.path(), "0::/outer/inner"), Some(500));
-        assert_eq!(cgroup_room(mount.path(), "3:cpu:/outer"), None);
+        let groups = ProcessCGroups::from_read(&b"0::/outer/inner\n3:cpu:/outer\n"[..]).unwrap();
+        let rooms: Vec<_> = groups.0.iter().map(|group| cgroup_room(mount.path(), group)).collect();
+        assert_eq!(rooms, [Some(500), None]);
     }
 }

@@ -6,7 +6,7 @@ use std::fs::File;
 
 use crate::space::{Space, SpaceConfig};
 use crate::sys::{self, memory};
-use crate::{Config, Engine, Result, Span};
+use crate::{Chunk, Config, Engine, Result, Span};
 
 /// Addresses that are set aside for a shared mapping. They are free again on drop.
 #[derive(Debug)]
@@ -24,8 +24,8 @@ impl SharedRange {
         config.apply_environment()?;
         let Config { base, span, user_mode_only, .. } = config;
         let space = Space::get(SpaceConfig { base, span, user_mode_only })?;
-        let bounds = Span::inside(0..highest.saturating_add(bytes));
-        Ok(Self { space, span: space.take_plain_within(bounds, bytes)? })
+        let limit = Chunk::containing(highest.saturating_add(bytes));
+        Ok(Self { space, span: space.take_plain_below(limit, bytes)? })
     }
 
     /// The address of its first byte.

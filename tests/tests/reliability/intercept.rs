@@ -24,7 +24,9 @@ impl Call {
     pub(crate) const USERFAULTFD: Self =
         Self { number: libc::SYS_userfaultfd, index: 0, mask: 0, value: 0 };
     pub(crate) const MOVE: Self = Self::with(libc::SYS_ioctl, 1, 0xC028_AA05);
+    pub(crate) const COPY: Self = Self::with(libc::SYS_ioctl, 1, 0xC028_AA03);
     pub(crate) const WAKE: Self = Self::with(libc::SYS_ioctl, 1, 0x8010_AA02);
+    pub(crate) const PROTECT: Self = Self::with(libc::SYS_ioctl, 1, 0xC018_AA06);
     pub(crate) const POPULATE: Self =
         Self::with(libc::SYS_madvise, 2, libc::MADV_POPULATE_WRITE as _);
     const REMAP: Self = Self::with(

@@ -1,37 +1,25 @@
 //! Machines that forbid or lack something give an error with its remedy, and lose nothing.
 
-use std::ffi::c_void;
-use std::num::NonZeroUsize;
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, thread};
 
 use nix::errno::Errno;
-use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous, mprotect, munmap};
+use nix::sys::mman::ProtFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use uvm_runtime::Location::Host;
 use uvm_runtime::{Advice, Builder, CHUNK_SIZE, DEFAULT_BASE, ErrorKind, GIB, MIB, TIB};
 use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, numbered};
 
 use crate::intercept::Call;
-use crate::support::{amid, assert_error, isolated, send, with_each_mover};
-use crate::usage::{Usage, field, settle};
-
-const PAGE: usize = 4096;
+use crate::support::{PAGE, amid, assert_error, isolated, map, send, with_each_mover};
+use crate::usage::{Usage, field};
 
 fn assert_works(builder: Builder) {
     let rt = builder.build().unwrap();
     let words = numbered(&rt, 1);
     send(&rt, &words, DEVICE);
     assert!(is_numbered(&words) && rt.counters().migrations == 2);
-}
-
-fn map(address: usize, bytes: usize, protection: ProtFlags) -> NonNull<c_void> {
-    let (address, bytes) = (NonZeroUsize::new(address), NonZeroUsize::new(bytes).unwrap());
-    let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
-    // SAFETY: the address is only a hint, so nothing is replaced.
-    unsafe { mmap_anonymous(address, bytes, protection, flags) }.unwrap()
 }
 
 #[test]
@@ -113,45 +101,6 @@ fn addresses_run_out_when_a_pool_has_to_grow() {
         limit_addresses(None);
         send(&rt, &words, DEVICE);
         assert!(layout(&rt, &words) == "00" && is_numbered(&words));
-    });
-}
-
-/// Calls `body` while the process has as many mappings as it may.
-fn at_the_mapping_limit<R>(body: impl FnOnce() -> R) -> R {
-    let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
-    let bytes = 2 * limit.trim().parse::<usize>().unwrap() * PAGE;
-    let filler = map(0, bytes, ProtFlags::PROT_NONE);
-    // SAFETY: the pages are the filler's, which nothing uses.
-    let split = |offset| unsafe { mprotect(filler.byte_add(offset), PAGE, ProtFlags::PROT_READ) };
-    assert_eq!((0..bytes).step_by(2 * PAGE).try_for_each(split), Err(Errno::ENOMEM));
-    let result = body();
-    // SAFETY: as above.
-    unsafe { munmap(filler, bytes) }.unwrap();
-    result
-}
-
-#[test]
-fn the_limit_on_mappings_is_reached() {
-    with_each_mover(|mover| {
-        let rt = exact(4).mover(mover).build().unwrap();
-        let [first, doomed, last] = [2, 1, 1].map(|chunks| numbered(&rt, chunks));
-        let stream = rt.stream(0).unwrap();
-        stream.synchronize().unwrap();
-        settle();
-        let errors = at_the_mapping_limit(|| {
-            let prefetch = stream.prefetch(&first, DEVICE).and_then(|_| stream.synchronize());
-            let allocation = rt.host_buffer::<u8>(1).map(drop);
-            drop(doomed);
-            assert!(is_numbered(&first) && is_numbered(&last));
-            [prefetch, allocation]
-        });
-        for error in errors {
-            assert_error(&error.unwrap_err(), ErrorKind::OutOfResources, "vm.max_map_count");
-        }
-
-        send(&rt, &first, DEVICE);
-        assert!(layout(&rt, &first) == "00" && is_numbered(&first) && is_numbered(&last));
-        assert!(rt.zeroed::<u64>(WORDS).unwrap().iter().all(|&word| word == 0));
     });
 }
 

@@ -2,12 +2,15 @@
 
 #![allow(unsafe_code)]
 
+mod duplicates;
 mod intercept;
 mod loans;
 mod machines;
+mod mappings;
 mod process;
 mod races;
 mod scale;
+mod service;
 mod support;
 mod system_calls;
 mod usage;

@@ -1,15 +1,21 @@
 //! What these tests share.
 
+use std::ffi::c_void;
 use std::fmt::Debug;
+use std::num::NonZeroUsize;
 use std::os::unix::process::ExitStatusExt;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::{env, thread};
 
+use nix::sys::mman::{MapFlags, ProtFlags, mmap_anonymous};
 use nix::sys::resource::{Resource, setrlimit};
 use nix::sys::signal::Signal;
 use uvm_runtime::{Error, ErrorKind, Location, Mover, Region, Runtime};
 use uvm_tests::{Child, Ended, movers};
+
+pub(crate) const PAGE: usize = 4096;
 
 /// Calls `body` in a process of its own, as an ordinary user.
 pub(crate) fn isolated(body: impl FnOnce()) {
@@ -58,6 +64,14 @@ pub(crate) fn assert_error(error: &Error, kind: ErrorKind, remedy: &str) {
 #[track_caller]
 pub(crate) fn send(rt: &Runtime, region: impl Into<Region>, to: Location) {
     rt.stream(0).unwrap().prefetch(region, to).unwrap().wait().unwrap();
+}
+
+/// Maps `bytes` of fresh memory, at `address` if that is free.
+pub(crate) fn map(address: usize, bytes: usize, protection: ProtFlags) -> NonNull<c_void> {
+    let (address, bytes) = (NonZeroUsize::new(address), NonZeroUsize::new(bytes).unwrap());
+    let flags = MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE;
+    // SAFETY: the address is only a hint, so nothing is replaced.
+    unsafe { mmap_anonymous(address, bytes, protection, flags) }.unwrap()
 }
 
 /// Reads the byte at `address`, whatever is there.

@@ -14,15 +14,14 @@ use io_uring::{IoUring, opcode, types};
 use nix::errno::Errno;
 use uvm_runtime::Location::Host;
 use uvm_runtime::{Access, Advice, CHUNK_SIZE, ErrorKind, Managed, Mover, Region, Runtime};
-use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered};
+use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered, present_pages};
 
 use crate::intercept::Call;
-use crate::support::{amid, assert_error, isolated, send, with_each_mover};
+use crate::mappings::with_spare_mappings;
+use crate::support::{PAGE, amid, assert_error, isolated, send, with_each_mover};
 use crate::usage::eventually;
 
-const PAGE: usize = 4096;
-
-/// `struct uffdio_move`.
+/// `struct uffdio_move` or `struct uffdio_copy`.
 #[repr(C)]
 struct MoveRequest {
     to: u64,
@@ -32,8 +31,8 @@ struct MoveRequest {
     moved: i64,
 }
 
-/// Does the first `bytes` of an intercepted `UFFDIO_MOVE`, and answers as the kernel does when it
-/// stops there.
+/// Does the first `bytes` of an intercepted `UFFDIO_MOVE` or `UFFDIO_COPY`, and answers as the
+/// kernel does when it stops there.
 fn move_only(bytes: usize, [fd, number, request, ..]: [u64; 6]) -> Result<(), Errno> {
     // SAFETY: the caller is waiting in the call, with its request alive and unused.
     let request =
@@ -110,7 +109,8 @@ fn every_error_of_a_mover_at_every_call_loses_nothing() {
         });
         let rt = exact(2).mover(mover).build().unwrap();
         let words = numbered(&rt, 3);
-        for failure in [EBUSY, EEXIST, EFAULT, EINVAL, ENOENT, ENOMEM, EPERM] {
+        // `ENOMEM` comes last, because chunks are mapped by copying for a while after it.
+        for failure in [EBUSY, EEXIST, EFAULT, EINVAL, ENOENT, EPERM, ENOMEM] {
             errno.store(failure as i32, Relaxed);
             let mut reported = 0;
             for call in 0.. {
@@ -131,6 +131,28 @@ fn every_error_of_a_mover_at_every_call_loses_nothing() {
     isolated(|| {
         movers().into_iter().for_each(|mover| thread::spawn(move || test(mover)).join().unwrap());
     });
+}
+
+#[test]
+fn a_chunk_that_is_mapped_by_copying_is_whole_or_empty() {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    let test = || {
+        let rt = exact(1).mover(Mover::Mremap).build().unwrap();
+        let words = numbered(&rt, 1);
+        send(&rt, &words, DEVICE);
+        Call::COPY.intercept(|call| match CALLS.fetch_add(1, Relaxed) {
+            1 => Err(Errno::ENOMEM),
+            _ => move_only(CHUNK_SIZE / 4, call),
+        });
+        let stream = rt.stream(0).unwrap();
+        stream.prefetch(&words, Host).unwrap();
+        assert_eq!(stream.synchronize().unwrap_err().kind(), ErrorKind::OutOfHostMemory);
+        assert_eq!(present_pages(&words), 0);
+        send(&rt, &words, Host);
+        assert_eq!(present_pages(&words), CHUNK_SIZE / PAGE);
+        assert!(is_numbered(&words));
+    };
+    isolated(|| with_spare_mappings(1000, test));
 }
 
 #[test]

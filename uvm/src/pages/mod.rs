@@ -5,6 +5,8 @@
 
 #![allow(unsafe_code)]
 
+mod copies;
+mod mappings;
 mod mover;
 mod scratch;
 mod userfault;

@@ -5,11 +5,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::sys::memory::{self, Segment};
+use crate::sys::memory::Segment;
 use crate::sys::thread::die;
 use crate::sys::uffd::{Short, Userfault};
 use crate::sys::{self, Errno};
-use crate::{CHUNK_SIZE, Chunk, Error, Result, Span, fail};
+use crate::{CHUNK_SIZE, Chunk, Error, Result, fail};
 
 /// How a runtime moves frames in the page table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,13 +19,6 @@ pub enum Mover {
     Move,
     /// `mremap`, for older kernels and for frames that a GPU has pinned.
     Mremap,
-}
-
-/// Which way a frame goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Direction {
-    Map,
-    Park,
 }
 
 /// A run that stopped early. The first `done` chunks moved, and the others are whole and unmoved.
@@ -46,7 +39,7 @@ impl Mover {
         let tried = uffd.accept_moves(probe.span()).and_then(|()| {
             // SAFETY: both chunks are in `probe`, which nothing else uses.
             let mut call = |from, to, length| unsafe { uffd.move_pages(from, to, length) };
-            move_bytes(from, to, CHUNK_SIZE, &mut call).map_err(|short| short.errno)
+            repeat(from, to, CHUNK_SIZE, &mut call).map_err(|short| short.errno)
         });
         match (tried, wanted) {
             // The source is empty, which only a kernel that knows the call can find out.
@@ -59,60 +52,10 @@ impl Mover {
             ),
         }
     }
-
-    /// Makes `homes` fit for parking frames in.
-    pub(super) fn adopt(self, uffd: &Userfault, homes: Span) -> Result<(), Errno> {
-        match self {
-            Self::Move => uffd.accept_moves(homes),
-            // Registered homes would merge with a frame as it arrives. The kernel would then
-            // unregister both, and the neighbour would later read as zeros.
-            Self::Mremap => Ok(()),
-        }
-    }
-
-    /// Moves the frames whose homes begin at `home` to or from `chunks`. It wakes nobody.
-    ///
-    /// # Safety
-    ///
-    /// The frames belong to those chunks of a live allocation, are all at the end they are to
-    /// leave, and are not being copied (invariant 6).
-    pub(super) unsafe fn shift(
-        self,
-        uffd: &Userfault,
-        direction: Direction,
-        chunks: Span,
-        home: Chunk,
-    ) -> Result<(), Stuck> {
-        let (from, to) = match direction {
-            Direction::Map => (home, chunks.start()),
-            Direction::Park => (chunks.start(), home),
-        };
-        match self {
-            Self::Move => move_run(from, to, chunks.len(), |from, to, length| {
-                // SAFETY: `move_run` stays within the two runs, which the caller vouches for.
-                unsafe { uffd.move_pages(from, to, length) }
-            }),
-            // One chunk at a time: a call cannot cross mappings, and each chunk may be its own.
-            Self::Mremap => (0..chunks.len()).try_for_each(|done| {
-                let (from, to) = (from.after(done), to.after(done));
-                // SAFETY: the caller vouches for both runs. A chunk stays registered when its
-                // frame leaves, so touches fault.
-                unsafe { memory::remap(from.into(), to.into()) }
-                    .map_err(|errno| Stuck { done, errno })?;
-                // An arrival is unregistered: once parked again, it would read as zeros.
-                if direction == Direction::Map
-                    && let Err(errno) = uffd.watch(to.into())
-                {
-                    die(sys::explain(format_args!("registering {to:?} again"), errno));
-                }
-                Ok(())
-            }),
-        }
-    }
 }
 
 /// Drives `UFFDIO_MOVE`, given as `call`, until `count` chunks have moved or one is stuck.
-fn move_run(
+pub(super) fn move_run(
     from: Chunk,
     to: Chunk,
     count: usize,
@@ -123,7 +66,7 @@ fn move_run(
     let mut singly = count == 1;
     while moved < total {
         let end = if singly { (moved / CHUNK_SIZE + 1) * CHUNK_SIZE } else { total };
-        let Err(short) = move_bytes(from + moved, to + moved, end - moved, &mut call) else {
+        let Err(short) = repeat(from + moved, to + moved, end - moved, &mut call) else {
             moved = end;
             continue;
         };
@@ -136,7 +79,7 @@ fn move_run(
         // A frame of small pages can stop halfway. It must be in one place.
         let (done, torn) = (moved / CHUNK_SIZE, moved % CHUNK_SIZE);
         let start = moved - torn;
-        if let Err(undo) = move_bytes(to + start, from + start, torn, &mut call) {
+        if let Err(undo) = repeat(to + start, from + start, torn, &mut call) {
             die(format_args!("a frame at {:#x} is stuck half moved: {}", from + start, undo.errno));
         }
         return Err(Stuck { done, errno: short.errno });
@@ -144,8 +87,8 @@ fn move_run(
     Ok(())
 }
 
-/// Repeats `call` past short counts, until all `length` bytes have moved or it gives a real error.
-fn move_bytes(
+/// Repeats `call` past short counts, until all `length` bytes are done or it gives a real error.
+pub(super) fn repeat(
     from: usize,
     to: usize,
     length: usize,

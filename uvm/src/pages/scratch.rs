@@ -21,7 +21,7 @@ impl Scratch {
     /// Calls `work` with a frame that nothing else uses. It never waits for another caller.
     pub(super) fn with<R>(&self, work: impl FnOnce(Frame) -> R) -> Result<R, Errno> {
         let kept = self.spare.lock().pop();
-        let segment = kept.map_or_else(|| Segment::new(1), Ok)?;
+        let segment = kept.map_or_else(|| Segment::optional(1), Ok)?;
         let result = work(Frame::at(segment.span().start()));
         let mut spare = self.spare.lock();
         if spare.len() < self.most_kept {

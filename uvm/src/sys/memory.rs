@@ -8,7 +8,7 @@ use std::ptr::{self, NonNull};
 use memmap2::{MmapMut, MmapOptions};
 use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
 
-use super::Errno;
+use super::{Errno, reserve};
 use crate::{CHUNK_SIZE, Span};
 
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
@@ -115,7 +115,19 @@ pub(crate) fn populate(span: Span) -> Result<(), Errno> {
 /// The caller owns `span`, and nothing relies on its contents.
 pub(crate) unsafe fn drop_pages(span: Span) -> Result<(), Errno> {
     // SAFETY: passed on to the caller.
-    unsafe { mman::madvise(pointer(span), span.bytes(), MmapAdvise::MADV_DONTNEED) }
+    let advise = |advice| unsafe { libc::madvise(pointer(span).as_ptr(), span.bytes(), advice) };
+    // The plain advice refuses memory that the program has locked.
+    let plain = Errno::result(advise(libc::MADV_DONTNEED));
+    plain.or_else(|_| Errno::result(advise(libc::MADV_DONTNEED_LOCKED))).map(drop)
+}
+
+/// Has the kernel merge the mappings in `span` that are alike. It tries only when a flag changes,
+/// so a harmless one is set and cleared again.
+pub(crate) fn merge_mappings(span: Span) {
+    for advice in [MmapAdvise::MADV_RANDOM, MmapAdvise::MADV_NORMAL] {
+        // SAFETY: this advice changes neither contents nor access.
+        _ = unsafe { mman::madvise(pointer(span), span.bytes(), advice) };
+    }
 }
 
 /// Moves the pages of `from` to `to`, which they replace. `from` stays mapped, and empty.
@@ -141,7 +153,13 @@ pub(crate) struct Segment {
 }
 
 impl Segment {
+    /// Maps `chunks` chunks, with mappings from the reserve if the process has no others.
     pub(crate) fn new(chunks: usize) -> Result<Self, Errno> {
+        reserve::spend_on(|| Self::optional(chunks))
+    }
+
+    /// The same for a caller that can do without, which leaves the reserve alone.
+    pub(crate) fn optional(chunks: usize) -> Result<Self, Errno> {
         let mut mapping = MmapOptions::new()
             .len((chunks + 1) * CHUNK_SIZE)
             .no_reserve_swap()

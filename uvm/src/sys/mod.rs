@@ -4,6 +4,7 @@
 
 pub(crate) mod memory;
 pub(crate) mod process;
+pub(crate) mod reserve;
 pub(crate) mod thread;
 pub(crate) mod uffd;
 

@@ -2,21 +2,24 @@
 
 use std::ffi::c_void;
 use std::fs::File;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use userfaultfd::{Event, RegisterMode, Uffd};
+use userfaultfd::{Event, FeatureFlags, RegisterMode, Uffd};
 
 use super::Errno;
 use crate::{ErrorKind, Result, Span};
 
 const API: u64 = 0xAA;
 const USER_MODE_ONLY: i32 = 1;
-const FEATURE_WRITE_PROTECT: u64 = 1 << 0;
-const FEATURE_THREAD_ID: u64 = 1 << 8;
-const FEATURE_EXACT_ADDRESS: u64 = 1 << 11;
-const MOVE_DONTWAKE: u64 = 1;
+/// The `userfaultfd` crate has no name for `UFFD_FEATURE_EXACT_ADDRESS`.
+const FEATURES: FeatureFlags = FeatureFlags::PAGEFAULT_FLAG_WP
+    .union(FeatureFlags::THREAD_ID)
+    .union(FeatureFlags::from_bits_retain(1 << 11));
+/// Modes of `UFFDIO_MOVE` and `UFFDIO_COPY`.
+const DONT_WAKE: u64 = 1;
+const PROTECTED: u64 = 2;
 
 mod ioctl {
     #![allow(unreachable_pub, reason = "the macros declare public functions")]
@@ -28,8 +31,9 @@ mod ioctl {
         pub ioctls: u64,
     }
 
+    /// `struct uffdio_move` and `struct uffdio_copy`, which have the same layout.
     #[repr(C)]
-    pub struct Move {
+    pub struct Transfer {
         pub to: u64,
         pub from: u64,
         pub length: u64,
@@ -39,10 +43,11 @@ mod ioctl {
 
     nix::ioctl_write_int_bad!(create, nix::request_code_none!(0xAA, 0x00));
     nix::ioctl_readwrite!(handshake, 0xAA, 0x3F, Handshake);
-    nix::ioctl_readwrite!(move_pages, 0xAA, 0x05, Move);
+    nix::ioctl_readwrite!(move_pages, 0xAA, 0x05, Transfer);
+    nix::ioctl_readwrite!(copy_pages, 0xAA, 0x03, Transfer);
 }
 
-/// A move that stopped early, after `moved` bytes.
+/// A move or a copy that stopped early, after `moved` bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Short {
     pub(crate) moved: usize,
@@ -62,8 +67,7 @@ impl Userfault {
         let user_mode_only = full.is_none();
         let fd = full.map_or_else(|| by_call(USER_MODE_ONLY), Ok).map_err(explain_refusal)?;
 
-        let features = FEATURE_WRITE_PROTECT | FEATURE_THREAD_ID | FEATURE_EXACT_ADDRESS;
-        let mut request = ioctl::Handshake { api: API, features, ioctls: 0 };
+        let mut request = ioctl::Handshake { api: API, features: FEATURES.bits(), ioctls: 0 };
         // SAFETY: `request` has the layout of `struct uffdio_api`.
         unsafe { ioctl::handshake(fd.as_raw_fd(), &mut request) }.map_err(explain_refusal)?;
         // SAFETY: the descriptor is a userfaultfd, and ours to give away.
@@ -121,10 +125,37 @@ impl Userfault {
         to: usize,
         length: usize,
     ) -> Result<(), Short> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.transfer(ioctl::move_pages, from, to, length, DONT_WAKE) }
+    }
+
+    /// One `UFFDIO_COPY` of `length` bytes into new, write-protected pages. It wakes nobody.
+    ///
+    /// # Safety
+    ///
+    /// The caller owns both ranges.
+    pub(crate) unsafe fn copy_protected(
+        &self,
+        from: usize,
+        to: usize,
+        length: usize,
+    ) -> Result<(), Short> {
+        // SAFETY: passed on to the caller.
+        unsafe { self.transfer(ioctl::copy_pages, from, to, length, DONT_WAKE | PROTECTED) }
+    }
+
+    unsafe fn transfer(
+        &self,
+        call: unsafe fn(RawFd, *mut ioctl::Transfer) -> nix::Result<libc::c_int>,
+        from: usize,
+        to: usize,
+        length: usize,
+        mode: u64,
+    ) -> Result<(), Short> {
         let (from, to, length) = (from as u64, to as u64, length as u64);
-        let mut request = ioctl::Move { to, from, length, mode: MOVE_DONTWAKE, moved: 0 };
-        // SAFETY: `request` has the layout of `struct uffdio_move`; the caller owns the ranges.
-        match unsafe { ioctl::move_pages(self.uffd.as_raw_fd(), &mut request) } {
+        let mut request = ioctl::Transfer { to, from, length, mode, moved: 0 };
+        // SAFETY: `request` has the layout that `call` expects, and the caller owns the ranges.
+        match unsafe { call(self.uffd.as_raw_fd(), &mut request) } {
             Ok(_) => Ok(()),
             Err(errno) => Err(Short { moved: usize::try_from(request.moved).unwrap_or(0), errno }),
         }
