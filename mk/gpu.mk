@@ -4,7 +4,8 @@
 .PHONY: test-sim test-gpu test-gpu-if-present
 TESTS += test-sim test-gpu-if-present
 
-GPU_TESTS := --test devices --test demo --test doctor --test manual --test reliability --test teams
+GPU_TESTS := --test conformance --test devices --test demo --test doctor --test manual \
+  --test reliability --test teams
 SIMULATED := CARGO='$(CARGO)' tests/sim-cuda/run
 
 # The simulated driver cannot run what NVRTC compiles, so such tests have `nvrtc` in their names.
@@ -13,8 +14,9 @@ test-sim: libclang
 	$(SIMULATED) $(CARGO) test --locked $(GPU_TESTS) -- --ignored --skip nvrtc
 	$(SIMULATED) $(TARGET)/debug/uvm stress --device cuda --seconds 5
 
+# The tests that make the driver fail have `simulated` in their names.
 test-gpu: libclang
-	$(CARGO) test --locked $(GPU_TESTS) -- --ignored
+	$(CARGO) test --locked $(GPU_TESTS) -- --ignored --skip simulated
 
 test-gpu-if-present:
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; \

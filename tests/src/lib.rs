@@ -3,8 +3,10 @@
 #![allow(unsafe_code)]
 
 mod child;
+mod simulator;
 
 pub use child::{Child, Ended, NOBODY};
+pub use simulator::Simulator;
 use uvm_runtime::{Builder, CHUNK_SIZE, Location, Managed, Mover, Region, Runtime};
 
 /// The `u64`s in a chunk.

@@ -21,6 +21,8 @@ pub(crate) enum Kind {
     Legacy,
     Blocking,
     NonBlocking,
+    /// Takes turns with every other stream.
+    Barrier,
 }
 
 #[derive(Default)]
@@ -89,7 +91,10 @@ impl Stream {
         let precedes = |other| {
             matches!(
                 (other, self.kind),
-                (Kind::Legacy, Kind::Blocking) | (Kind::Blocking, Kind::Legacy)
+                (Kind::Legacy, Kind::Blocking)
+                    | (Kind::Blocking, Kind::Legacy)
+                    | (Kind::Barrier, _)
+                    | (_, Kind::Barrier)
             )
         };
         let ahead = tails.iter().filter(|tail| precedes(tail.0)).map(|tail| tail.1.clone());
@@ -126,4 +131,9 @@ fn start_thread(progress: Arc<Progress>) -> Sender<Item> {
 pub(crate) fn synchronize_all() -> Result {
     let tails = TAILS.lock().clone();
     tails.iter().try_for_each(|(_, tail)| tail.wait())
+}
+
+/// Makes all later work wait for the work that has been queued so far, on every stream.
+pub(crate) fn barrier() {
+    Stream::new(Kind::Barrier).end();
 }

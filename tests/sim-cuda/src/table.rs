@@ -125,7 +125,7 @@ impl Table {
 
     pub(crate) fn free_reservation(&mut self, range: Range<usize>) -> Result {
         require(self.reservation_near(&range) == Some(range.clone()))?;
-        require(self.overlapping(&range).all(|mapping| mapping.backing.is_host()))?;
+        require(self.overlapping(&range).next().is_none())?;
         self.reservations.remove(&range.start);
         Ok(())
     }
@@ -188,14 +188,14 @@ impl Table {
         Ok(())
     }
 
-    /// The addresses of the mapped blocks that make up exactly `range`.
+    /// The addresses of the mapped blocks in `range`, none of which may stick out of it.
     fn whole_blocks(&self, range: &Range<usize>) -> Result<Vec<usize>> {
-        let start_of = |mapping: &Mapping| {
+        let start_of = |mapping: &Arc<Mapping>| {
             require(matches!(*mapping.backing, Backing::Mapped(_)))?;
             require(range.start <= mapping.range.start && mapping.range.end <= range.end)?;
             Ok(mapping.range.start)
         };
-        self.covering(range)?.into_iter().map(start_of).collect()
+        self.overlapping(range).map(start_of).collect()
     }
 
     pub(crate) fn unmap(&mut self, range: Range<usize>) -> Result {
@@ -204,6 +204,7 @@ impl Table {
     }
 
     pub(crate) fn set_access(&mut self, range: Range<usize>, access: Access) -> Result {
+        self.covering(&range)?;
         for start in self.whole_blocks(&range)? {
             if self.mappings[&start].access != access {
                 let old = self.remove(start, "cuMemSetAccess");

@@ -1,11 +1,12 @@
 //! One suite of behaviour for both kinds of device. The GPU's half is ignored unless it is asked
-//! for, as `make test` does on a machine that has one.
+//! for, as `make test` does on the simulated driver and on a real GPU.
 
 #![allow(unsafe_code)]
 
 mod behaviour;
 mod gpu;
 mod kit;
+mod simulated;
 
 macro_rules! on_both {
     ($($test:ident),* $(,)?) => {

@@ -74,14 +74,12 @@ fn function(module: &Arc<Module>, name: &str) -> Result<usize> {
         );
         return Err(Status::CUDA_ERROR_NOT_SUPPORTED);
     };
-    if let Some(&handle) = module.loaded.lock().get(name) {
-        return Ok(handle);
-    }
-    // The real driver loads a kernel when it is first asked for.
-    driver::when_idle(|| {
-        let add = || FUNCTIONS.add(Function { name, twin, module: module.clone() });
-        Ok(*module.loaded.lock().entry(name.to_owned()).or_insert_with(add))
-    })
+    // The real driver loads a kernel when it is first asked for, behind the running ones.
+    let load = || {
+        crate::stream::barrier();
+        FUNCTIONS.add(Function { name, twin, module: module.clone() })
+    };
+    Ok(*module.loaded.lock().entry(name.to_owned()).or_insert_with(load))
 }
 
 entry_points! { Context:
@@ -97,6 +95,7 @@ entry_points! { Context:
 
     fn cuModuleUnload(handle: usize) {
         let module = MODULES.remove(handle)?;
+        // Unlike loading, this leaves the driver unlocked while it waits.
         crate::stream::synchronize_all()?;
         module.loaded.lock().values().try_for_each(|&function| FUNCTIONS.remove(function).map(drop))
     }

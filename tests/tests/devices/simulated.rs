@@ -1,0 +1,197 @@
+//! What only the simulated driver can show: calls that fail, a full card, and exact use of memory.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::Duration;
+
+use uvm_runtime::cuda::{Geometry, Params};
+use uvm_runtime::{CHUNK_SIZE, DeviceKind, ErrorKind, Launch, Location, Managed, Runtime};
+use uvm_tests::{Child, DEVICE, Simulator, WORDS, layout};
+
+use crate::kit::{Kit, is_numbered};
+
+fn simulated(test: impl FnOnce(Simulator)) {
+    Child::new().unprivileged().check(|| test(Simulator::get()));
+}
+
+/// The calls that were made since the counts were `before`, each as its name and its number.
+fn calls_since(driver: Simulator, before: &BTreeMap<String, u64>) -> Vec<(String, u64)> {
+    // These fail only once the context is dead, and a caller can do nothing about it.
+    let infallible = ["cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemUnmap", "cuMemHostUnregister"];
+    let mut calls = Vec::new();
+    for (name, total) in driver.calls().into_iter().filter(|call| !infallible.contains(&&*call.0)) {
+        let count = total - before.get(&name).unwrap_or(&0);
+        // The number of polls depends on timing, and can be large.
+        let count = if name.ends_with("Query") { count.min(4) } else { count };
+        calls.extend((1..=count).map(|nth| (name.clone(), nth)));
+    }
+    calls
+}
+
+/// Launches, prefetches, evicts and holds on a pool of two chunks, and goes on after any error.
+/// Afterwards every word must show each launch that succeeded, and all or none of one that failed.
+/// Returns whether anything failed. `disarm` is called before the checks.
+fn migrate_and_check(kit: &Kit, x: &Managed<AtomicU64>, disarm: impl FnOnce()) -> bool {
+    let fresh = kit.rt.zeroed::<AtomicU64>(WORDS).unwrap();
+    let parts = [&x[..2 * WORDS], &x[2 * WORDS..], &fresh];
+    let finish = || kit.stream.synchronize().is_ok();
+    let add = |part| (kit.add(part, 1), finish()).1;
+    let prefetch = |part, to| kit.stream.prefetch(part, to).is_ok() & finish();
+
+    let first = add(parts[0]);
+    let moved = prefetch(parts[1], DEVICE);
+    let added = [first, add(parts[1]), add(parts[2])];
+    let returned = prefetch(parts[1], Location::Host) & fresh.hold(..).is_ok();
+    disarm();
+
+    for (part, (start, step), added) in [
+        (parts[0], (0, 1), added[0]),
+        (parts[1], (2 * WORDS, 1), added[1]),
+        (parts[2], (0, 0), added[2]),
+    ] {
+        let is_raised_by = |amount| {
+            let expected = |index| (start + index * step + amount) as u64;
+            part.iter().enumerate().all(|(index, word)| word.load(Relaxed) == expected(index))
+        };
+        assert!(is_raised_by(1) || !added && is_raised_by(0));
+    }
+    !(moved && returned && added == [true; 3])
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_failure_at_any_driver_call_loses_nothing() {
+    simulated(|driver| {
+        let setup = || {
+            let kit = Kit::new(DeviceKind::Cuda, 2);
+            (kit.numbered(3), kit)
+        };
+        let (x, kit) = setup();
+        let (before, mut calls) = (driver.calls(), Vec::new());
+        assert!(!migrate_and_check(&kit, &x, || calls = calls_since(driver, &before)));
+
+        let mut noticed = 0;
+        for (name, nth) in calls {
+            println!("call {nth} of {name} fails");
+            let (x, kit) = setup();
+            driver.fail(&name, nth, Simulator::UNKNOWN_ERROR);
+            noticed += usize::from(migrate_and_check(&kit, &x, || _ = driver.heal()));
+            // The device works as before.
+            assert!(!migrate_and_check(&kit, &kit.numbered(3), || ()));
+        }
+        assert!(noticed >= 20, "only {noticed} failures were reported");
+    });
+}
+
+/// A touch cannot return an error, so it tries again.
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_touch_outlasts_a_failure_at_any_call_of_its_fault() {
+    simulated(|driver| {
+        let kit = Kit::new(DeviceKind::Cuda, 1);
+        let x = kit.numbered(1);
+        let touch = |added, arm: &dyn Fn()| {
+            kit.add(&x, 1).wait().unwrap();
+            arm();
+            let before = driver.calls();
+            assert!(is_numbered(&x, added));
+            calls_since(driver, &before)
+        };
+        let calls = touch(1, &|| ());
+        assert!(calls.iter().any(|(name, _)| name.starts_with("cuMemcpy")), "{calls:?}");
+        for (added, (name, nth)) in (2..).zip(calls) {
+            println!("call {nth} of {name} fails");
+            touch(added, &|| driver.fail(&name, nth, Simulator::UNKNOWN_ERROR));
+            driver.heal();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_card_that_runs_out_of_memory_loses_nothing() {
+    simulated(|driver| {
+        let kit = Kit::new(DeviceKind::Cuda, 8);
+        let (resident, x) = (kit.numbered(1), kit.numbered(4));
+        kit.add(&resident, 1).wait().unwrap();
+        driver.leave_free(2 * CHUNK_SIZE);
+        kit.add(&x, 1);
+        assert_eq!(kit.stream.synchronize().unwrap_err().kind(), ErrorKind::OutOfDeviceMemory);
+        kit.add(&resident, 1).wait().unwrap();
+        assert!(is_numbered(&x, 0));
+
+        driver.leave_free(4 * CHUNK_SIZE);
+        kit.add(&x, 1).wait().unwrap();
+        assert_eq!(layout(&kit.rt, &x), "0000");
+        assert!(is_numbered(&x, 1) && is_numbered(&resident, 2));
+    });
+}
+
+/// The simulated driver ends the context if a mapping that the kernel uses changes in any way.
+#[test]
+#[ignore = "needs the simulated driver"]
+fn migration_leaves_the_mappings_of_a_running_kernel_alone() {
+    simulated(|driver| {
+        let kit = Kit::new(DeviceKind::Cuda, 3);
+        let (other, x) = (kit.sibling(), kit.numbered(4));
+        let used = kit.rt.zeroed::<AtomicU64>(WORDS).unwrap();
+        let linger =
+            ("linger", Geometry::new(1, 1), Params::new().pointer(used.as_ptr()).control());
+        let running = kit.launch(Launch::new().writes(&used), linger, 1, |_| ());
+        while driver.count("cuLaunchKernel") == 0 {
+            assert!(!running.is_finished(), "{:?}", running.status());
+            thread::yield_now();
+        }
+        x.chunks(2 * WORDS).for_each(|half| other.add(half, 1).wait().unwrap());
+        other.stream.prefetch(&used, Location::Host).unwrap();
+        assert!(is_numbered(&x, 1));
+        running.cancel().unwrap();
+        assert_eq!(running.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+    });
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_capacity_must_fit_the_card() {
+    simulated(|driver| {
+        driver.set_card_size(8 * CHUNK_SIZE);
+        let build = |chunks| Runtime::builder().cuda_device(chunks * CHUNK_SIZE).build();
+        assert_eq!(build(9).unwrap_err().kind(), ErrorKind::OutOfDeviceMemory);
+        assert!(build(8).is_ok());
+    });
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_pool_stays_within_its_capacity_and_a_runtime_gives_everything_back() {
+    simulated(|driver| {
+        let kit = Kit::new(DeviceKind::Cuda, 4);
+        let x = kit.numbered(12);
+        for slice in x.chunks(3 * WORDS) {
+            kit.add(slice, 1).wait().unwrap();
+            // A stream's control block takes a few bytes more.
+            assert!((3..=4).contains(&(driver.bytes_in_use() / CHUNK_SIZE)));
+        }
+        assert!(is_numbered(&x, 1) && driver.bytes_registered() >= 12 * CHUNK_SIZE);
+        assert_eq!(driver.count("cuLaunchKernel"), 4);
+        drop((x, kit));
+        // Frames are unpinned in the background. If some never are, the child's watchdog ends this.
+        while driver.bytes_in_use() >= CHUNK_SIZE || driver.bytes_registered() > 0 {
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn the_environment_sets_up_the_card_and_its_failures() {
+    let child = Child::new().env("SIM_CUDA_CARD_MIB", "64").env("SIM_CUDA_TAKEN_MIB", "32");
+    child.env("SIM_CUDA_FAIL", "cuInit:1:100").check(|| {
+        let build = || Runtime::builder().device(uvm_runtime::CudaDevice::new(0)).build();
+        assert_eq!(build().unwrap_err().kind(), ErrorKind::DeviceNotFound);
+        // The default capacity of a small card is half of what is free.
+        assert_eq!(build().unwrap().device(0).unwrap().capacity(), 16 << 20);
+    });
+}
