@@ -144,11 +144,13 @@ fn migration_leaves_the_mappings_of_a_running_kernel_alone() {
             assert!(!running.is_finished(), "{:?}", running.status());
             thread::yield_now();
         }
-        x.chunks(2 * WORDS).for_each(|half| other.add(half, 1).wait().unwrap());
-        other.stream.prefetch(&used, Location::Host).unwrap();
-        assert!(is_numbered(&x, 1));
+        // Nothing may panic before the kernel is cancelled, because unwinding would wait for it.
+        let added = x.chunks(2 * WORDS).try_for_each(|half| other.add(half, 1).wait());
+        let prefetched = other.stream.prefetch(&used, Location::Host).map(drop);
+        let is_right = is_numbered(&x, 1);
         running.cancel().unwrap();
         assert_eq!(running.wait().unwrap_err().kind(), ErrorKind::Cancelled);
+        assert_eq!((added, prefetched, is_right), (Ok(()), Ok(()), true));
     });
 }
 
