@@ -38,10 +38,6 @@ impl Region {
         self.address..self.address.saturating_add(self.bytes)
     }
 
-    pub(crate) fn overlaps(self, other: &Range<usize>) -> bool {
-        self.address.max(other.start) < self.addresses().end.min(other.end)
-    }
-
     pub(crate) fn spanning(addresses: Range<usize>) -> Self {
         Self { address: addresses.start, bytes: addresses.len() }
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use uvm::{Allocation, Engine, Piece, fail};
 
-use crate::{Region, Result, Runtime, kernel};
+use crate::{Event, Region, Result, Runtime, kernel};
 
 /// Who will free an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,21 +107,44 @@ impl Drop for OwnedAllocation {
         if let Ok(allocation) =
             shared.registry.remove(self.allocation.addresses().start, Owner::Buffer)
         {
-            shared.queues().iter().for_each(|queue| _ = queue.keep_while_used(&allocation));
+            self.runtime.keep_while_used(&allocation);
         }
     }
 }
 
 impl Runtime {
+    /// Has every stream keep `allocation` alive until its last command that uses it has ended, and
+    /// returns the events of those commands.
+    fn keep_while_used(&self, allocation: &Arc<Allocation>) -> Vec<Event> {
+        let queues = self.shared.busy_queues.members();
+        queues.iter().filter_map(|queue| queue.keep_while_used(allocation)).collect()
+    }
+
     /// Lets go of `allocation` after the queued work that uses it, and waits for that work unless
     /// it could be the caller itself.
     pub(crate) fn release_after_use(&self, allocation: Arc<Allocation>) {
-        let queues = self.shared.queues();
-        let users: Vec<_> =
-            queues.iter().filter_map(|queue| queue.keep_while_used(&allocation)).collect();
+        let users = self.keep_while_used(&allocation);
         if !kernel::is_running_here() {
-            // Their failures are their streams' to report.
+            // If one of these commands fails, its stream reports that.
             users.iter().for_each(|event| _ = event.wait());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{MIB, Runtime};
+
+    #[test]
+    fn a_free_asks_only_the_streams_that_were_used_since_the_last() {
+        let rt = Runtime::builder().thread_device(2 * MIB).build().unwrap();
+        let streams: Vec<_> = (0..20).map(|_| rt.stream(0).unwrap()).collect();
+        let to_ask = || rt.shared.busy_queues.members().len();
+        for used in [20, 0, 3] {
+            streams[..used].iter().for_each(|stream| stream.synchronize().unwrap());
+            assert_eq!(to_ask(), used);
+            drop(rt.zeroed::<u8>(1).unwrap());
+            assert_eq!(to_ask(), 0);
         }
     }
 }

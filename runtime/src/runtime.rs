@@ -11,7 +11,7 @@ use uvm::gang::Gang;
 use uvm::{Allocation, Engine, Piece};
 
 use crate::registry::{Owner, Registry};
-use crate::stream::Queue;
+use crate::stream::Roster;
 use crate::{
     Advice, Builder, Counters, Device, DeviceKind, Error, Hold, Location, Mover, RangeInfo, Region,
     Result, Stream, kernel,
@@ -32,10 +32,13 @@ pub(crate) struct Shared {
     pub(crate) registry: Registry,
     /// For each device, its workers if it is made of threads.
     pub(crate) workers: Vec<Option<Gang>>,
-    queues: Mutex<Vec<Weak<Queue>>>,
-    /// The first that a stream was dropped with, since the last synchronisation.
+    /// The queue of every stream whose thread has not ended.
+    pub(crate) queues: Roster,
+    /// Every queue that has commands, and those that have emptied since the last free.
+    pub(crate) busy_queues: Arc<Roster>,
+    /// The first failure that a dropped stream left unreported, since the last synchronisation.
     pub(crate) orphaned_failure: Mutex<Option<Error>>,
-    /// Last, so that the trace has what the other fields free.
+    /// This field is dropped last, so that the trace records what dropping the others frees.
     _trace: crate::trace::Ending,
 }
 
@@ -60,10 +63,13 @@ impl Runtime {
             engine,
             registry: Registry::default(),
             workers,
-            queues: Mutex::default(),
+            queues: Roster::default(),
+            busy_queues: Arc::default(),
             orphaned_failure: Mutex::default(),
         });
-        remember(&RUNTIMES, &shared);
+        let mut runtimes = RUNTIMES.lock();
+        runtimes.retain(|known| known.strong_count() > 0);
+        runtimes.push(Arc::downgrade(&shared));
         Ok(Self { shared })
     }
 
@@ -169,8 +175,13 @@ impl Runtime {
     /// failure. A stream with a [scope](Stream::scope) open keeps its failure until that ends.
     pub fn synchronize(&self) -> Result<()> {
         kernel::refuse_inside("synchronize")?;
-        let marks: Vec<_> =
-            self.shared.queues().iter().map(|queue| queue.synchronize_from_outside()).collect();
+        let marks: Vec<_> = self
+            .shared
+            .queues
+            .members()
+            .iter()
+            .map(|queue| queue.synchronize_from_outside())
+            .collect();
         let outcomes: Vec<Result<()>> = marks.iter().map(|mark| mark.wait()).collect();
         outcomes.into_iter().collect::<Result<()>>()?;
         Engine::check_process()?;
@@ -204,26 +215,9 @@ impl Runtime {
 
     /// The allocation that `address` lies in, whichever runtime made it.
     pub(crate) fn any_allocation(address: usize) -> Option<Arc<Allocation>> {
-        living(&RUNTIMES).iter().find_map(|shared| shared.registry.containing(address))
+        // A forked child may have inherited the list locked.
+        Engine::check_process().ok()?;
+        let runtimes: Vec<_> = RUNTIMES.lock().iter().filter_map(Weak::upgrade).collect();
+        runtimes.iter().find_map(|shared| shared.registry.containing(address))
     }
-}
-
-impl Shared {
-    pub(crate) fn add_queue(&self, queue: &Arc<Queue>) {
-        remember(&self.queues, queue);
-    }
-
-    pub(crate) fn queues(&self) -> Vec<Arc<Queue>> {
-        living(&self.queues)
-    }
-}
-
-fn remember<T>(list: &Mutex<Vec<Weak<T>>>, item: &Arc<T>) {
-    let mut list = list.lock();
-    list.retain(|known| known.strong_count() > 0);
-    list.push(Arc::downgrade(item));
-}
-
-fn living<T>(list: &Mutex<Vec<Weak<T>>>) -> Vec<Arc<T>> {
-    if uvm::forked() { Vec::new() } else { list.lock().iter().filter_map(Weak::upgrade).collect() }
 }

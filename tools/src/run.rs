@@ -4,7 +4,6 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs;
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -244,15 +243,12 @@ fn is_ignored(signal: Signal) -> bool {
 
 /// Our own children. Their ids cannot be reused before we reap them.
 fn children() -> HashSet<Pid> {
-    let child = |entry: fs::DirEntry| {
-        let pid = entry.file_name().to_str()?.parse().ok()?;
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        // The name, in brackets, is followed by the state and the parent.
-        let stat = String::from_utf8_lossy(&stat);
-        let parent = stat.rsplit_once(')')?.1.split_whitespace().nth(1)?;
-        (parent.parse() == Ok(std::process::id())).then(|| Pid::from_raw(pid))
-    };
-    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(child).collect()
+    let processes = procfs::process::all_processes().into_iter().flatten();
+    let stats = processes.filter_map(|process| process.ok()?.stat().ok());
+    stats
+        .filter(|stat| stat.ppid == getpid().as_raw())
+        .map(|stat| Pid::from_raw(stat.pid))
+        .collect()
 }
 
 fn describe(status: ExitStatus) -> String {

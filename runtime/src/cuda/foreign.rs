@@ -3,20 +3,51 @@
 //! One thread polls all of them. A blocking wait for one would hold up loans on other streams, and
 //! a stream callback may neither call the driver nor learn of an error.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::sync::mpsc::{self, Receiver, Sender};
-use std::thread;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use uvm::cuda::{Marker, sys as cu};
+use uvm::cuda::{Context, Marker, sys as cu};
 
+use super::in_order::InOrder;
 use crate::{Event, Loan, Result, Status};
 
+/// Tells one CUDA stream from every other, which its handle does not: a destroyed stream's handle
+/// is reused, and the default streams have the same handles on every GPU and thread.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct StreamId {
+    gpu: usize,
+    /// The driver's number, which it never gives to another stream.
+    number: u64,
+    /// The thread that the stream belongs to, if it is a per-thread default stream.
+    thread: Option<ThreadId>,
+}
+
+impl StreamId {
+    /// The value of `CU_STREAM_PER_THREAD`.
+    const PER_THREAD: usize = 2;
+
+    /// # Safety
+    ///
+    /// `stream` is a live stream of `context`, or one of CUDA's default streams.
+    unsafe fn of(context: &Context, stream: cu::CUstream) -> Result<Self> {
+        let mut number = 0;
+        // SAFETY: the caller vouches for the stream, and the call only writes `number`.
+        context.call("identifying a CUDA stream", || unsafe {
+            cu::cuStreamGetId(stream, &mut number)
+        })?;
+        let thread = (stream.addr() == Self::PER_THREAD).then(|| thread::current().id());
+        Ok(Self { gpu: context.ordinal(), number, thread })
+    }
+}
+
+/// A loan that ends when its stream reaches `marker`.
 struct Ending {
     loan: uvm::Loan,
-    stream: usize,
+    stream: StreamId,
     marker: Marker,
     event: Event,
 }
@@ -37,13 +68,15 @@ impl Loan {
     pub unsafe fn end_after(self, stream: *mut c_void) -> Result<Event> {
         static ENDINGS: Watcher<Ending> = Watcher::new(poll_until_done);
         let Self { mut loan, device } = self;
+        let (context, raw) = (device.context()?, stream.cast());
         // SAFETY: passed on to the caller.
-        let marker = unsafe { Marker::record(device.context()?, stream.cast()) }?;
+        let (stream, marker) =
+            unsafe { (StreamId::of(context, raw)?, Marker::record(context, raw)?) };
         loan.disown();
         let event = Event::new();
         event.advance(Status::Running);
 
-        ENDINGS.hand_in(Ending { loan, stream: stream.addr(), marker, event: event.clone() });
+        ENDINGS.hand_in(Ending { loan, stream, marker, event: event.clone() });
         Ok(event)
     }
 
@@ -78,10 +111,10 @@ impl Loan {
     }
 }
 
-/// A thread, started on first use, that sees items through to their end.
+/// A thread, started on first use, that waits for the work of the loans that it is handed.
 struct Watcher<T> {
     queue: Mutex<Option<Sender<T>>>,
-    /// Ends one item, and any others that it cares to take from the queue.
+    /// Waits for the given item and ends it. It may take more items from the queue meanwhile.
     finish: fn(T, &Receiver<T>),
 }
 
@@ -110,22 +143,15 @@ impl<T: Send + 'static> Watcher<T> {
 const DOING: &str = "the work that a loan was for";
 
 fn poll_until_done(first: Ending, arrivals: &Receiver<Ending>) {
-    let mut pending = vec![first];
+    let mut pending = InOrder::new();
+    pending.push(first.stream, first);
     while !pending.is_empty() {
-        // A stream's markers are reached in order, so only its first is worth asking about.
-        let mut busy = HashSet::new();
-        for ending in std::mem::take(&mut pending).into_iter().chain(arrivals.try_iter()) {
-            match (!busy.contains(&ending.stream)).then(|| ending.marker.poll(DOING)).flatten() {
-                Some(outcome) => {
-                    drop(ending.loan);
-                    ending.event.finish(outcome);
-                }
-                None => {
-                    busy.insert(ending.stream);
-                    pending.push(ending);
-                }
-            }
-        }
+        arrivals.try_iter().for_each(|ending| pending.push(ending.stream, ending));
+        let end = |ending: Ending, outcome| {
+            drop(ending.loan);
+            ending.event.finish(outcome);
+        };
+        pending.finish_ready(|ending| ending.marker.poll(DOING), end);
         thread::sleep(Duration::from_micros(20));
     }
 }

@@ -26,6 +26,7 @@
 
 mod foreign;
 mod gpu_stream;
+mod in_order;
 mod launch;
 mod module;
 mod nvrtc;

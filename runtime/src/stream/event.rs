@@ -11,8 +11,8 @@ use uvm::gang::{HAND_OFF, spin_until};
 use crate::kernel::{self, Control};
 use crate::{Error, ErrorKind, Result};
 
-/// How long to poll for a GPU's work before sleeping. It leaves the cores free, and a wake-up would
-/// be a large part of a short kernel's time.
+/// How long a thread polls for a GPU's work before it sleeps. Polling takes no core from that work,
+/// and waking from sleep would be a large part of a short kernel's time.
 pub(crate) const GPU_PATIENCE: Duration = Duration::from_millis(2);
 
 /// How far a command has got.
@@ -64,12 +64,12 @@ pub struct Event(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
-    /// The status, and since when. Only unfinished ones are kept here.
+    /// The status until the command ends, and the time at which it came first in its queue.
     stage: Mutex<(Status, Instant)>,
     finished: Condvar,
     end: OnceLock<End>,
     control: Option<Control>,
-    /// It is, or is queued behind, a GPU kernel.
+    /// True for a GPU kernel and the commands behind one. Their waiters poll for [`GPU_PATIENCE`].
     eager: AtomicBool,
 }
 

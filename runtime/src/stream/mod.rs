@@ -4,13 +4,18 @@
 
 mod event;
 mod queue;
+mod roster;
+mod uses;
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
 pub(crate) use event::GPU_PATIENCE;
 pub use event::{Event, Reason, Status};
-pub(crate) use queue::{Queue, Uses, Work};
+pub(crate) use queue::{Queue, Work};
+pub(crate) use roster::Roster;
+pub(crate) use uses::Uses;
 
 use uvm::ThreadId;
 
@@ -33,13 +38,17 @@ pub struct Stream {
 impl Stream {
     pub(crate) fn new(device: Device) -> Result<Self> {
         uvm::Engine::check_process()?;
-        let queue = Arc::new(Queue::default());
+        static STREAMS: AtomicUsize = AtomicUsize::new(0);
+        let shared = &device.runtime().shared;
+        let number = STREAMS.fetch_add(1, Ordering::Relaxed);
+        let queue = Queue::new(number, Arc::clone(&shared.busy_queues));
         let (served, on) = (Arc::clone(&queue), device.clone());
         let thread = uvm::spawn("uvm-stream", move || {
-            let orphaned = &on.runtime().shared.orphaned_failure;
-            served.serve(&on, |failure| _ = orphaned.lock().get_or_insert(failure));
+            let shared = &on.runtime().shared;
+            served.serve(&on, |failure| _ = shared.orphaned_failure.lock().get_or_insert(failure));
+            shared.queues.remove(&served);
         })?;
-        device.runtime().shared.add_queue(&queue);
+        shared.queues.add(&queue);
         Ok(Self { device, queue, gpu_stream: Arc::default(), thread: Some(thread) })
     }
 

@@ -14,10 +14,11 @@ use parking_lot::{Condvar, Mutex};
 use uvm::gang::{HAND_OFF, spin_until};
 use uvm::{Allocation, Engine, Run};
 
-use super::{Event, Status};
+use super::uses::{LastUsers, Uses};
+use super::{Event, Roster, Status};
 use crate::cuda::GpuKernel;
 use crate::kernel::{self, ThreadKernel};
-use crate::{Device, Error, ErrorKind, Region, Result};
+use crate::{Device, Error, ErrorKind, Result};
 
 pub(crate) enum Work {
     /// Skipped after a failure.
@@ -30,25 +31,14 @@ pub(crate) enum Work {
     Release(Box<dyn Send>),
     /// Ends with the stream's failure, and clears it.
     Synchronize,
-    /// Ends with the stream's failure. It is queued only in a scope, and else as `Synchronize`.
+    /// Ends with the stream's failure, and keeps it. With no scope open, it becomes `Synchronize`.
     Report,
-}
-
-/// The memory that a command may touch.
-#[derive(Debug)]
-pub(crate) enum Uses {
-    Only(Vec<Region>),
-    Anything,
-}
-
-impl Uses {
-    pub(crate) const NOTHING: Self = Self::Only(Vec::new());
 }
 
 struct Command {
     event: Event,
     uses: Uses,
-    /// None once it has started.
+    /// None once the command has started.
     work: Option<Work>,
     /// Allocations that were freed while it could still use them.
     keeps: Vec<Arc<Allocation>>,
@@ -58,11 +48,18 @@ struct Command {
 struct State {
     /// The one that is running, if any, comes first.
     commands: VecDeque<Command>,
+    /// How many commands have left the queue, which is also the number of the first one in it.
+    ended: usize,
+    users: LastUsers,
+    /// Whether the queue is in its runtime's roster of busy queues.
+    listed: bool,
+    /// The stream has been dropped, so the thread ends when it runs out of commands.
     closed: bool,
     /// The thread has ended, after the last command.
     drained: bool,
-    /// As of the last command that has ended.
+    /// The stream's unreported failure, as of the last command that has ended.
     failure: Option<Error>,
+    /// The event of the command that was queued last.
     latest: Option<Event>,
     /// How many scopes are open.
     scopes: usize,
@@ -74,8 +71,11 @@ impl State {
     }
 }
 
-#[derive(Default)]
 pub(crate) struct Queue {
+    number: usize,
+    /// The runtime's queues that a free has to ask. A queue joins when it gets a command, and leaves
+    /// when a free finds it empty, so frees pay nothing for idle streams.
+    busy: Arc<Roster>,
     state: Mutex<State>,
     pushed: Condvar,
     /// The length of `commands`, for reading without the lock.
@@ -83,7 +83,17 @@ pub(crate) struct Queue {
 }
 
 impl Queue {
-    pub(crate) fn push(&self, event: Event, uses: Uses, mut work: Work) -> Event {
+    /// `number` tells the queue from the others of its runtime.
+    pub(crate) fn new(number: usize, busy: Arc<Roster>) -> Arc<Self> {
+        let (state, pushed, length) = Default::default();
+        Arc::new(Self { number, busy, state, pushed, length })
+    }
+
+    pub(crate) fn number(&self) -> usize {
+        self.number
+    }
+
+    pub(crate) fn push(self: &Arc<Self>, event: Event, uses: Uses, mut work: Work) -> Event {
         if let Err(error) = Engine::check_process() {
             event.finish(Err(error));
             return event;
@@ -93,6 +103,9 @@ impl Queue {
             // Only `Runtime::synchronize` can still reach the queue of a stream that is gone.
             event.finish(Ok(()));
             return event;
+        }
+        if !std::mem::replace(&mut state.listed, true) {
+            self.busy.add(self);
         }
         match &mut work {
             Work::Report if state.scopes == 0 => work = Work::Synchronize,
@@ -118,13 +131,13 @@ impl Queue {
         event
     }
 
-    pub(crate) fn synchronize(&self) -> Event {
+    pub(crate) fn synchronize(self: &Arc<Self>) -> Event {
         self.push(Event::new(), Uses::NOTHING, Work::Synchronize)
     }
 
-    /// The same for a thread that knows nothing of the stream, and must not clear a failure that
-    /// an open scope's later commands depend on.
-    pub(crate) fn synchronize_from_outside(&self) -> Event {
+    /// Like `synchronize`, but while a scope is open the failure is only reported, not cleared.
+    /// Clearing it would let the scope's later commands run, which should be skipped.
+    pub(crate) fn synchronize_from_outside(self: &Arc<Self>) -> Event {
         self.push(Event::new(), Uses::NOTHING, Work::Report)
     }
 
@@ -150,22 +163,26 @@ impl Queue {
 
     /// Keeps `allocation` alive until the last command that uses it has ended, and returns its event.
     pub(crate) fn keep_while_used(&self, allocation: &Arc<Allocation>) -> Option<Event> {
-        let addresses = allocation.addresses();
-        let mut state = self.state.lock();
-        let last = state.commands.iter_mut().rfind(|command| match &command.uses {
-            Uses::Only(regions) => regions.iter().any(|region| region.overlaps(&addresses)),
-            Uses::Anything => true,
-        })?;
+        let State { commands, ended, users, listed, .. } = &mut *self.state.lock();
+        if commands.is_empty() {
+            *listed = false;
+            self.busy.remove(self);
+            return None;
+        }
+        let queued = *ended..*ended + commands.len();
+        let uses = |number: usize| &commands[number - *ended].uses;
+        let last = users.take(allocation.addresses(), queued, uses)?;
+        let last = &mut commands[last - *ended];
         last.keeps.push(Arc::clone(allocation));
         Some(last.event.clone())
     }
 
-    /// Runs commands until the queue is closed and empty. `bequeath` gets the failure that it then
-    /// has, before anyone can find it drained.
-    pub(crate) fn serve(&self, device: &Device, bequeath: impl Fn(Error)) {
+    /// Runs commands until the queue is closed and empty. If a failure is still unreported then,
+    /// it is passed to `leave_failure` before any other thread can see that the queue has drained.
+    pub(crate) fn serve(&self, device: &Device, leave_failure: impl Fn(Error)) {
         let _worker = kernel::become_worker(&device.runtime().shared.engine, device.index());
         let mut server = Server { device, failure: None, run: None };
-        while let Some((event, work)) = self.next(&bequeath) {
+        while let Some((event, work)) = self.next(&leave_failure) {
             event.advance(Status::Submitted);
             let outcome = server.perform(&event, work);
 
@@ -178,12 +195,14 @@ impl Queue {
 
             let mut state = self.state.lock();
             let finished = state.commands.pop_front();
+            state.ended += 1;
             state.failure.clone_from(&server.failure);
             self.length.store(state.commands.len(), Ordering::Release);
             drop(state);
             drop(finished);
             event.finish(outcome);
         }
+        self.busy.remove(self);
     }
 
     /// The failure that no synchronisation has reported.
@@ -191,12 +210,12 @@ impl Queue {
         self.state.lock().failure.clone()
     }
 
-    fn next(&self, bequeath: impl Fn(Error)) -> Option<(Event, Work)> {
+    fn next(&self, leave_failure: impl Fn(Error)) -> Option<(Event, Work)> {
         spin_until(HAND_OFF, || self.length.load(Ordering::Acquire) > 0);
         let mut state = self.state.lock();
         self.pushed.wait_while(&mut state, |state| state.commands.is_empty() && !state.closed);
         state.drained = state.commands.is_empty();
-        state.failure.iter().filter(|_| state.drained).cloned().for_each(bequeath);
+        state.failure.iter().filter(|_| state.drained).cloned().for_each(leave_failure);
         let command = state.commands.front_mut()?;
         Some((command.event.clone(), command.work.take()?))
     }

@@ -9,9 +9,9 @@ use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 
 use bytemuck::Pod;
-use rangemap::RangeSet;
 use uvm::{Bytes, ErrorKind, KIB, Result, fail};
 
+use crate::gaps::Gaps;
 use crate::{Slot, Team, World};
 
 /// Allocations take whole pages, which are what a GPU pins and what the kernel takes back.
@@ -19,14 +19,14 @@ const UNIT: usize = 4 * KIB;
 
 #[derive(Debug)]
 pub(crate) struct Heap {
-    free: RangeSet<usize>,
+    free: Gaps,
     /// Where each allocation starts, and the end of what was asked for.
     live: BTreeMap<usize, usize>,
 }
 
 impl Heap {
     pub(crate) fn new(addresses: Range<usize>) -> Self {
-        Self { free: [addresses].into(), live: BTreeMap::new() }
+        Self { free: Gaps::new(addresses), live: BTreeMap::new() }
     }
 
     /// Fails unless `addresses` lie in one allocation.
@@ -43,12 +43,6 @@ impl Heap {
                 fail!(InvalidValue, "{start:#x} is not in a live allocation of the symmetric heap")
             }
         }
-    }
-
-    /// The lowest address, from `floor` up, at which `size` bytes are free.
-    fn find(&self, floor: usize, size: usize) -> Option<usize> {
-        let gaps = self.free.iter().map(|gap| gap.start.max(floor)..gap.end);
-        gaps.into_iter().find(|gap| gap.len() >= size).map(|gap| gap.start)
     }
 }
 
@@ -80,7 +74,7 @@ impl World {
             fabric.quiet();
             let mut start = 0;
             loop {
-                let offer = self.heap().read().find(start, size);
+                let offer = self.heap().read().free.find(start, size);
                 let offers = meeting.extremes(offer.ok_or_else(full))?;
                 start = *offers.end();
                 if *offers.start() == start {
@@ -90,7 +84,7 @@ impl World {
             let addresses = start..start + size;
             meeting.agree(fabric.erase(&addresses))?;
             let mut heap = self.heap().write();
-            heap.free.remove(addresses.clone());
+            heap.free.take(addresses.clone());
             heap.live.insert(start, start + bytes);
             Ok(Symmetric { world: self, addresses, len, _elements: PhantomData })
         })
@@ -142,6 +136,6 @@ impl<T> Drop for Symmetric<T> {
         }
         let mut heap = self.world.heap().write();
         heap.live.remove(&self.addresses.start);
-        heap.free.insert(self.addresses.clone());
+        heap.free.give_back(self.addresses.clone());
     }
 }

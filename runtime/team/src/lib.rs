@@ -20,6 +20,7 @@ mod collective;
 mod context;
 mod descriptor;
 mod fabric;
+mod gaps;
 mod handle;
 mod heap;
 pub mod job;

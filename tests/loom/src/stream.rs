@@ -6,12 +6,19 @@ mod event;
 #[allow(dead_code)]
 #[path = "../../../runtime/src/stream/queue.rs"]
 mod queue;
+#[path = "../../../runtime/src/stream/roster.rs"]
+mod roster;
+#[allow(dead_code)]
+#[path = "../../../runtime/src/stream/uses.rs"]
+mod uses;
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 pub(crate) use event::{Event, Status};
-use queue::{Queue, Uses, Work};
+use queue::{Queue, Work};
+use roster::Roster;
+use uses::Uses;
 
 use crate::kernel::{Launch, ThreadKernel};
 use crate::{Allocation, Device, ErrorKind, Plain, Result};
@@ -20,7 +27,11 @@ struct Stream(Arc<Queue>, JoinHandle<()>);
 
 impl Stream {
     fn new() -> Self {
-        let queue = Arc::new(Queue::default());
+        Self::listed_in(Arc::default())
+    }
+
+    fn listed_in(busy: Arc<Roster>) -> Self {
+        let queue = Queue::new(0, busy);
         let served = Arc::clone(&queue);
         Self(queue, thread::spawn(move || served.serve(&Device::ONLY, drop)))
     }
@@ -103,5 +114,21 @@ pub(crate) fn a_freed_allocation_outlives_the_command_that_uses_it() {
     drop(allocation);
     last_user.into_iter().for_each(|event| event.wait().unwrap());
     assert_eq!(memory.get(), u32::MAX, "it was not freed when the command ended");
+    stream.end();
+}
+
+/// A free that finds a queue empty takes it off the roster, which must not hide a new command.
+pub(crate) fn a_launch_races_a_free_that_finds_its_queue_empty() {
+    let (busy, memory) = (Arc::new(Roster::default()), Plain::default());
+    let stream = Stream::listed_in(Arc::clone(&busy));
+    let queue = Arc::clone(&stream.0);
+    let unrelated = thread::spawn(move || {
+        queue.keep_while_used(&Arc::new(Allocation(Plain::default())));
+    });
+    let allocation = Arc::new(Allocation(memory.clone()));
+    stream.count(&memory, 0);
+    busy.members().iter().for_each(|queue| _ = queue.keep_while_used(&allocation));
+    drop(allocation);
+    unrelated.join().unwrap();
     stream.end();
 }

@@ -11,7 +11,7 @@ pub mod thread {
 }
 
 pub mod sync {
-    pub use std::sync::Arc;
+    pub use std::sync::{Arc, Weak};
 
     pub use loom::sync::atomic;
 

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod behaviour;
+mod foreign;
 mod gpu;
 mod kit;
 mod simulated;

@@ -51,7 +51,7 @@ impl Row {
     pub const HEADING: &str = "case                        value     baseline unit   ratio  spread       target         compared with";
 
     /// Calls `pair` once to warm up and then `pairs` times. It returns a value and its baseline.
-    pub(super) fn measure(
+    pub fn measure(
         unit: &'static str,
         baseline: impl Into<String>,
         pairs: usize,
@@ -79,7 +79,8 @@ impl Row {
         })
     }
 
-    pub(super) fn finish(&mut self, name: &str, target: Option<Target>, took: Duration) {
+    /// Names the row, and judges its ratio by `target`.
+    pub fn finish(&mut self, name: &str, target: Option<Target>, took: Duration) {
         self.seconds = took.as_secs_f64();
         self.case.insert_str(0, name);
         self.target = target;

@@ -9,7 +9,7 @@ use std::io::{Read, Write};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::{env, fs, io, thread};
+use std::{env, io, thread};
 
 use nix::unistd::Uid;
 use tempfile::TempDir;
@@ -191,6 +191,6 @@ impl Job {
 
 /// The state of a process or a thread, such as `S` for asleep, unless it is gone.
 pub(crate) fn state(id: impl std::fmt::Display) -> Option<char> {
-    let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
-    stat.rsplit_once(") ")?.1.chars().next()
+    let process = procfs::process::Process::new(id.to_string().parse().ok()?).ok()?;
+    Some(process.stat().ok()?.state)
 }
