@@ -10,7 +10,7 @@ use crate::event::uvm_event_t;
 use crate::handle::{Object, get, take};
 use crate::memory::{self, uvm_range_t};
 use crate::runtime::{find_device, uvm_runtime_t};
-use crate::status::{call, call_traced, uvm_status_t};
+use crate::status::{call, call_named, call_traced, uvm_status_t};
 use crate::stream::uvm_stream_t;
 
 /// Keeps a range mapped on the host, writable and as the only copy.
@@ -84,7 +84,7 @@ pub unsafe extern "C" fn uvm_lend(
         let device = find_device(runtime, device)?;
         Ok(Lent(device.lend(&ranges)?, device.kind()))
     };
-    call_traced(|| loan.create(lend))
+    call_named(|| loan.create(lend))
 }
 
 /// Ends the loan at once. The work that uses it must have finished.

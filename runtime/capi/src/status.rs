@@ -142,9 +142,19 @@ impl Drop for Uncancellable {
 /// It, and whatever lies between it and that function, must be inlined: see [`return_address`].
 #[inline(always)]
 pub(crate) fn call_traced(body: impl FnOnce() -> Result<()>) -> uvm_status_t {
-    let caller = if trace::is_enabled() { Some(Caller::Address(return_address())) } else { None };
+    call_from(if trace::is_enabled() { Some(return_address()) } else { None }, body)
+}
+
+/// As [`call_traced`], even with no trace. A loan needs its caller for the warning that it is not
+/// ending.
+#[inline(always)]
+pub(crate) fn call_named(body: impl FnOnce() -> Result<()>) -> uvm_status_t {
+    call_from(Some(return_address()), body)
+}
+
+fn call_from(caller: Option<usize>, body: impl FnOnce() -> Result<()>) -> uvm_status_t {
     call(|| match caller {
-        Some(caller) => trace::with_caller(caller, body),
+        Some(address) => trace::with_caller(Caller::Address(address), body),
         None => body(),
     })
 }

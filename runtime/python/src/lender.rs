@@ -11,27 +11,29 @@ use crossbeam::channel::{self, Sender};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use uvm_runtime::internal;
+use uvm_runtime::trace::{self, Caller};
 use uvm_runtime::{Access, Device, Loan, Region, Result};
 
-use crate::call;
 use crate::memory::Memory;
 use crate::runtime::access;
+use crate::{call, caller};
 
 type Answer = OnceLock<Result<Mutex<Option<Loan>>>>;
 
 /// Its threads end when it is dropped.
 #[pyclass(frozen, module = "uvm._native")]
-pub(crate) struct Lender(Sender<((Region, Access), Weak<Answer>)>);
+pub(crate) struct Lender(Sender<((Region, Access), Caller, Weak<Answer>)>);
 
 impl Lender {
     pub(crate) fn new(device: &Device, threads: usize) -> Result<Self> {
-        let (requests, queue) = channel::unbounded::<(_, Weak<Answer>)>();
+        let (requests, queue) = channel::unbounded::<(_, _, Weak<Answer>)>();
         for _ in 0..threads {
             let (device, queue) = (device.clone(), queue.clone());
             internal::spawn("uvm-lender", move || {
-                for (range, answer) in queue {
+                for (range, caller, answer) in queue {
                     if let Some(answer) = answer.upgrade() {
-                        _ = answer.set(device.lend(&[range]).map(Some).map(Mutex::new));
+                        let loan = trace::with_caller(caller, || device.lend(&[range]));
+                        _ = answer.set(loan.map(Some).map(Mutex::new));
                     }
                 }
             })?;
@@ -42,11 +44,12 @@ impl Lender {
 
 #[pymethods]
 impl Lender {
-    fn request(&self, memory: &Memory, writable: bool) -> Request {
+    fn request(&self, py: Python<'_>, memory: &Memory, writable: bool) -> PyResult<Request> {
         let answer = Arc::default();
-        let request = ((memory.into(), access(writable)), Arc::downgrade(&answer));
+        let request =
+            ((memory.into(), access(writable)), caller::find(py)?, Arc::downgrade(&answer));
         self.0.send(request).expect("the threads outlast the sender");
-        Request(answer)
+        Ok(Request(answer))
     }
 }
 

@@ -4,7 +4,9 @@
 //! goes through [`call`], which releases the GIL. Nothing that the runtime owns refers to a Python
 //! object, so its threads never need the GIL.
 
+mod caller;
 mod dlpack;
+mod ledger;
 mod lender;
 mod loan;
 mod memory;
@@ -13,7 +15,7 @@ mod stream;
 
 use pyo3::prelude::*;
 use uvm_runtime::internal;
-use uvm_runtime::trace::{self, Caller};
+use uvm_runtime::trace;
 use uvm_runtime::{Error, Result};
 
 mod exceptions {
@@ -31,11 +33,12 @@ fn call<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyR
 
 /// As [`call`], for a request that a trace should blame on the program's own line.
 fn traced<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
-    if !trace::is_enabled() {
-        return call(py, work);
-    }
-    let (file, line) = py.import("uvm._caller")?.call_method0("find")?.extract()?;
-    trace::with_caller(Caller::Source { file, line }, || call(py, work))
+    if trace::is_enabled() { named(py, work) } else { call(py, work) }
+}
+
+/// As [`traced`], even with no trace. A loan needs its line for the warning that it is not ending.
+fn named<T: Send>(py: Python<'_>, work: impl FnOnce() -> Result<T> + Send) -> PyResult<T> {
+    trace::with_caller(caller::find(py)?, || call(py, work))
 }
 
 #[pymodule]

@@ -1,51 +1,49 @@
 //! A loan that is shared by a `with` block and the tensors made in it.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::exceptions::PyBufferError;
 use pyo3::prelude::*;
-use uvm_runtime::Event;
+use uvm_runtime::Region;
 
-use crate::call;
+use crate::ledger::Ledger;
 
-/// Set when the last share has gone. The event then follows the device's remaining work.
-type Ending = Arc<OnceLock<Event>>;
-
-/// What the block and the tensors share.
-pub(crate) struct Claim {
+/// What the block and the tensors share. The loan begins to end when this is dropped.
+pub(crate) struct SharedLoan {
     loan: Option<uvm_runtime::Loan>,
-    ending: Ending,
+    region: Region,
+    writable: bool,
+    /// None for a thread device, whose loans do not keep the host out.
+    ledger: Option<Arc<Ledger>>,
 }
 
-impl Drop for Claim {
+impl Drop for SharedLoan {
     fn drop(&mut self) {
-        // A tensor may have been used on any stream, even one that no longer exists.
-        if let Some(loan) = self.loan.take() {
-            _ = self.ending.set(loan.end_after_all());
+        if let Some((loan, ledger)) = self.loan.take().zip(self.ledger.as_ref()) {
+            ledger.end(self.region, self.writable, loan);
         }
     }
 }
 
+/// The block's share of a loan, until the block ends.
 #[pyclass(frozen, module = "uvm._native")]
-pub(crate) struct Loan {
-    /// The block's share.
-    claim: Mutex<Option<Arc<Claim>>>,
-    ending: Ending,
-}
-
-impl From<uvm_runtime::Loan> for Loan {
-    fn from(loan: uvm_runtime::Loan) -> Self {
-        let ending = Ending::default();
-        let claim = Claim { loan: Some(loan), ending: Arc::clone(&ending) };
-        Self { claim: Mutex::new(Some(Arc::new(claim))), ending }
-    }
-}
+pub(crate) struct Loan(Mutex<Option<Arc<SharedLoan>>>);
 
 impl Loan {
-    pub(crate) fn share(&self) -> PyResult<Arc<Claim>> {
+    pub(crate) fn new(
+        loan: uvm_runtime::Loan,
+        region: Region,
+        writable: bool,
+        ledger: Option<Arc<Ledger>>,
+    ) -> Self {
+        ledger.iter().for_each(|ledger| ledger.begin(region));
+        Self(Mutex::new(Some(Arc::new(SharedLoan { loan: Some(loan), region, writable, ledger }))))
+    }
+
+    pub(crate) fn share(&self) -> PyResult<Arc<SharedLoan>> {
         let ended = || PyBufferError::new_err("the `with` block that lent this array has ended");
-        self.claim.lock().clone().ok_or_else(ended)
+        self.0.lock().clone().ok_or_else(ended)
     }
 }
 
@@ -53,21 +51,7 @@ impl Loan {
 impl Loan {
     /// Gives up the block's share.
     fn close(&self, py: Python<'_>) {
-        let claim = self.claim.lock().take();
-        py.detach(|| drop(claim));
-    }
-
-    /// Whether the block or a tensor still has a share.
-    fn is_shared(&self) -> bool {
-        self.ending.get().is_none()
-    }
-
-    fn is_finished(&self) -> bool {
-        self.ending.get().is_some_and(Event::is_finished)
-    }
-
-    /// Waits for the end of a loan that is no longer shared.
-    fn settle(&self, py: Python<'_>) -> PyResult<()> {
-        call(py, || self.ending.get().map_or(Ok(()), Event::wait))
+        let share = self.0.lock().take();
+        py.detach(|| drop(share));
     }
 }

@@ -1,18 +1,24 @@
 //! Ranges of bytes, and holds on them.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyBufferError, PyIndexError};
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
 use uvm_runtime::{RawBuffer, Region};
 
+use crate::call;
 use crate::dlpack::{self, Description};
+use crate::ledger::Ledger;
 use crate::loan::Loan;
 
 /// Part of a buffer, which it keeps alive. It may be empty.
 #[pyclass(frozen, module = "uvm._native")]
 pub(crate) struct Memory {
     buffer: RawBuffer,
+    /// Shared by all the parts of the buffer.
+    pub(crate) ledger: Arc<Ledger>,
     offset: usize,
     #[pyo3(get)]
     size: usize,
@@ -21,7 +27,7 @@ pub(crate) struct Memory {
 impl Memory {
     /// The first `size` bytes of `buffer`.
     pub(crate) fn new(buffer: RawBuffer, size: usize) -> Self {
-        Self { buffer, offset: 0, size }
+        Self { buffer, ledger: Arc::default(), offset: 0, size }
     }
 
     fn pointer(&self) -> *mut u8 {
@@ -52,7 +58,20 @@ impl Memory {
             let why = format!("{size} bytes from {offset} on are not within {}", self.size);
             return Err(PyIndexError::new_err(why));
         }
-        Ok(Self { buffer: self.buffer.clone(), offset: self.offset + offset, size })
+        let (buffer, ledger) = (self.buffer.clone(), Arc::clone(&self.ledger));
+        Ok(Self { buffer, ledger, offset: self.offset + offset, size })
+    }
+
+    /// Whether a block or a tensor keeps any of its chunks on a GPU.
+    fn is_lent(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, || Ok(self.ledger.is_lent(self.into())))
+    }
+
+    /// Waits for the GPU work of ended blocks that a new use of this memory could race with.
+    fn settle(&self, py: Python<'_>, writable: bool) -> PyResult<()> {
+        call(py, || {
+            self.ledger.conflicts(self.into(), writable).iter().try_for_each(|end| end.wait())
+        })
     }
 
     /// A DLPack capsule. Its tensor keeps the memory alive, and `loan` from ending.

@@ -13,7 +13,7 @@ use crate::lender::Lender;
 use crate::loan::Loan;
 use crate::memory::{Hold, Memory};
 use crate::stream::Stream;
-use crate::{call, traced};
+use crate::{call, named, traced};
 
 /// A location as it crosses to and from Python: a device's number, or -1 for the host.
 pub(crate) type Place = isize;
@@ -199,14 +199,18 @@ impl Device {
 
     /// A loan for each range, so that each can end by itself. The flag says that it is writable.
     fn lend(&self, py: Python<'_>, ranges: Vec<(Py<Memory>, bool)>) -> PyResult<Vec<Loan>> {
-        let ranges: Vec<_> = ranges
-            .iter()
-            .map(|(memory, writable)| (memory.get().into(), access(*writable)))
-            .collect();
-        traced(py, || {
-            // Claiming them in one step first keeps two threads from waiting for each other.
-            let _all = (ranges.len() > 1).then(|| self.0.lend(&ranges)).transpose()?;
-            ranges.iter().map(|&range| self.0.lend(&[range]).map(Loan::from)).collect()
+        let range =
+            |(memory, writable): &(Py<Memory>, bool)| (memory.get().into(), access(*writable));
+        let lend = |entry @ (memory, writable): &(Py<Memory>, bool)| {
+            let (memory, loan) = (memory.get(), self.0.lend(&[range(entry)])?);
+            let ledger = self.0.ordinal().map(|_| memory.ledger.clone());
+            Ok(Loan::new(loan, memory.into(), *writable, ledger))
+        };
+        named(py, || {
+            // Lending them all in one step first keeps two threads from waiting for each other.
+            let all = || self.0.lend(&ranges.iter().map(range).collect::<Vec<_>>());
+            let _all = (ranges.len() > 1).then(all).transpose()?;
+            ranges.iter().map(lend).collect()
         })
     }
 }

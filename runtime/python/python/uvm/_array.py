@@ -8,7 +8,6 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _dlpack, _native
 from ._errors import Error, ErrorKind
-from ._ledger import Ledger
 
 
 class _Bytes:
@@ -37,10 +36,9 @@ class Array(_dlpack.Producer):
         dtype: np.dtype[Any],
         writable: bool,
         memory: _native.Memory,
-        ledger: Ledger,
     ) -> None:
         self._shape, self._dtype, self._writable = shape, dtype, writable
-        self._memory, self._ledger = memory, ledger
+        self._memory = memory
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,7 +72,7 @@ class Array(_dlpack.Producer):
 
     def read_only(self) -> Self:
         """The same memory, to be viewed or lent for reading only."""
-        return type(self)(self.shape, self.dtype, False, self._memory, self._ledger)
+        return type(self)(self.shape, self.dtype, False, self._memory)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -91,7 +89,7 @@ class Array(_dlpack.Producer):
         row = math.prod(self.shape[1:]) * self.dtype.itemsize
         memory = self._memory.part(chosen.start * row, len(chosen) * row)
         shape = (len(chosen), *self.shape[1:])
-        return type(self)(shape, self.dtype, self.writable, memory, self._ledger)
+        return type(self)(shape, self.dtype, self.writable, memory)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         self._prepare_for_host()
@@ -119,13 +117,13 @@ class Array(_dlpack.Producer):
     def _prepare_for_host(self) -> None:
         """Raises an error where a touch would kill the process."""
         _native.check_process()
-        if not self.is_force_host and self._ledger.is_lent(self._memory):
+        if not self.is_force_host and self._memory.is_lent():
             raise Error(
                 "the array is lent to a GPU: leave the `with` block, and delete the tensors that "
                 "were made from it there",
                 ErrorKind.INVALID_OPERATION,
             )
-        self._ledger.settle(self._memory, self.writable)
+        self._memory.settle(self.writable)
 
 
 def memory_of(array: Array) -> _native.Memory:

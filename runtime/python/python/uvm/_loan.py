@@ -54,18 +54,15 @@ def lend(device: _native.Device, arrays: Sequence[Array]) -> Iterator[tuple[Lent
     """See `Device.lend`."""
     ranges = [(memory_of(array), array.writable) for array in arrays]
     for array in arrays:
-        array._ledger.settle(array._memory, array.writable)
+        array._memory.settle(array.writable)
     ordinal = device.ordinal()
     loans = list(zip(arrays, device.lend(ranges), strict=True))
     try:
-        if ordinal is not None:
-            for array, loan in loans:
-                array._ledger.add(array._memory, array.writable, loan)
         yield tuple(Lent(array, ordinal, loan) for array, loan in loans)
     finally:
         for _, loan in loans:
             loan.close()
     # A touch of managed memory waits for the GPU by itself. One of force-host memory cannot.
-    for array, loan in loans:
+    for array in arrays:
         if array.is_force_host:
-            loan.settle()
+            array._memory.settle(True)

@@ -12,7 +12,6 @@ from numpy.typing import ArrayLike, DTypeLike
 from . import _files, _native
 from ._array import Array, memory_of
 from ._device import CudaDevice, Device, ThreadDevice
-from ._ledger import Ledger
 from ._location import Location, Places
 from ._reports import Counters, RangeInfo
 from ._size import Size, count, in_bytes
@@ -153,7 +152,7 @@ class Runtime:
         lengths = tuple(count("shape", length) for length in axes)
         size = count("the array's size", math.prod(lengths) * dtype.itemsize)
         memory = self._native.allocate(size, force_host)
-        return Array(lengths + dtype.shape, dtype.base, True, memory, Ledger())
+        return Array(lengths + dtype.shape, dtype.base, True, memory)
 
     def _copy(self, values: ArrayLike, *, force_host: bool) -> Array:
         values = np.asarray(values)

@@ -22,9 +22,13 @@ class BusyStreams:
 
     def __init__(self) -> None:
         self._streams: set[_native.Stream] = set()
+        self._prune_at = 0
 
     def add(self, stream: _native.Stream) -> None:
-        self._streams -= {known for known in self._streams.copy() if known.is_idle()}
+        # Looking for idle streams only when their number has doubled keeps each call cheap.
+        if len(self._streams) >= self._prune_at:
+            self._streams -= {known for known in self._streams.copy() if known.is_idle()}
+            self._prune_at = 2 * len(self._streams)
         self._streams.add(stream)
 
     def wait(self) -> None:
