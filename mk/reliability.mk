@@ -6,10 +6,12 @@ LINTS += lint-loom
 
 LOOM := --locked --manifest-path tests/loom/Cargo.toml --target-dir $(TARGET)/loom
 
-test-loom:
+test-loom: libclang
+	$(CARGO) test --locked -p uvm --features loom --lib engine::models
 	$(CARGO) run $(LOOM)
 
-lint-loom:
+lint-loom: libclang
+	$(CARGO) clippy --locked -p uvm --features loom --all-targets -- -D warnings
 	$(CARGO) fmt --all --check --manifest-path tests/loom/Cargo.toml
 	$(CARGO) clippy $(LOOM) --workspace -- -D warnings
 

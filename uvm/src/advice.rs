@@ -26,10 +26,12 @@ pub enum Advice {
 }
 
 /// The locations that have a copy of a chunk. A chunk that was never touched has none.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Residency(Locations);
 
 impl Residency {
+    pub(crate) const NOWHERE: Self = Self(Locations(0));
+
     /// Whether no location has the chunk, so that it reads as zero.
     pub fn is_untouched(self) -> bool {
         self.0 == Locations::default()
@@ -50,8 +52,12 @@ impl Residency {
         self.0.iter()
     }
 
-    pub(crate) fn of(locations: impl Iterator<Item = Location>) -> Self {
-        Self(locations.fold(Locations::default(), |set, location| set.with(location, true)))
+    pub(crate) fn is_duplicated(self) -> bool {
+        self.0.0.count_ones() > 1
+    }
+
+    pub(crate) fn with(self, location: Location, present: bool) -> Self {
+        Self(self.0.with(location, present))
     }
 }
 
@@ -80,7 +86,7 @@ impl RangeInfo {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 struct Locations(u16);
 
 impl Locations {
@@ -90,7 +96,10 @@ impl Locations {
     }
 
     fn iter(self) -> impl Iterator<Item = Location> {
-        (0..u16::BITS as usize).filter(move |slot| self.0 >> slot & 1 == 1).map(Location::from_slot)
+        let rests = std::iter::successors(Some(self.0), |rest| Some(rest & rest.wrapping_sub(1)));
+        rests
+            .take_while(|&rest| rest != 0)
+            .map(|rest| Location::from_slot(rest.trailing_zeros() as usize))
     }
 }
 
@@ -165,7 +174,7 @@ impl HintMap {
             force_host: false,
             read_mostly: hints.read_mostly,
             preferred_location: hints.preferred,
-            accessed_by: hints.accessed_by.iter().map(|device| device.slot() - 1).collect(),
+            accessed_by: hints.accessed_by.iter().filter_map(Location::device).collect(),
             last_prefetch: hints.last_prefetch,
             chunks,
         }

@@ -53,6 +53,8 @@ pub struct Span {
 }
 
 impl Span {
+    pub(crate) const EVERYTHING: Self = Self { start: Chunk(0), end: Chunk(Chunk::LAST) };
+
     /// `count` chunks, beginning with `start`.
     pub fn new(start: Chunk, count: usize) -> Self {
         Self { start, end: start.after(count) }
@@ -157,6 +159,11 @@ impl Location {
             Self::Host => 0,
             Self::Device(device) => device + 1,
         }
+    }
+
+    /// The device's number, unless this is the host.
+    pub(crate) fn device(self) -> Option<usize> {
+        self.slot().checked_sub(1)
     }
 
     pub(crate) fn from_slot(slot: usize) -> Self {

@@ -3,7 +3,7 @@
 
 #![allow(unsafe_code)]
 
-use std::time::Instant;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -72,8 +72,6 @@ impl Counters {
 pub(crate) struct Journal {
     counters: Counters,
     tracer: Tracer,
-    /// The time that each chunk of the landing wave took.
-    share: u64,
     /// A copy whose release is implied by the migration that was just traced.
     departed: Option<(Chunk, Location)>,
 }
@@ -119,33 +117,22 @@ impl Journal {
         });
     }
 
-    /// A wave of `chunks` is about to land. It has taken the time since `clock`, which restarts.
-    pub(crate) fn landing(&mut self, clock: &mut Option<Instant>, chunks: usize) {
-        if let Some(clock) = clock {
-            let before = std::mem::replace(clock, Instant::now());
-            self.share = nanos(*clock - before) / chunks as u64;
-        }
-    }
-
     /// `chunk` has its first frame, at `to`.
     pub(crate) fn populate(&mut self, chunk: Chunk, to: Location) {
         let (address, to) = (address(chunk), to.into());
         self.tracer.record(|| Event::Populate { address, to, request: current_request() });
     }
 
-    /// `chunk` has been copied from the first of `ends` to the second.
-    ///
-    /// # Safety
-    ///
-    /// The frames are full and parked.
-    pub(crate) unsafe fn migration(
+    /// `chunk` has been copied. If it is a `duplicate`, the source keeps its copy.
+    pub(crate) fn migration(
         &mut self,
         chunk: Chunk,
-        ends: [(Location, Frame); 2],
+        [from, to]: [Location; 2],
         cause: Cause,
         duplicate: bool,
+        took: Duration,
+        sample: Option<u32>,
     ) {
-        let [(from, _), (to, _)] = ends;
         let (counters, bytes) = (&mut self.counters, CHUNK_SIZE as u64);
         counters.migrations += 1;
         if to == Location::Host {
@@ -157,7 +144,6 @@ impl Journal {
 
         self.tracer.record(|| {
             self.departed = (!duplicate).then_some((chunk, from));
-            let on_host = ends.into_iter().find(|&(location, _)| location == Location::Host);
             Event::Migration(Migration {
                 address: address(chunk),
                 from: from.into(),
@@ -165,9 +151,8 @@ impl Journal {
                 cause,
                 request: current_request(),
                 duplicate,
-                duration: self.share,
-                // SAFETY: it is the host's, and the caller vouches for the rest.
-                sample: on_host.map(|(_, frame)| unsafe { sample(frame) }),
+                duration: nanos(took),
+                sample,
             })
         });
     }
@@ -195,13 +180,13 @@ fn address(chunk: Chunk) -> u64 {
     chunk.address() as u64
 }
 
-/// A hash of a few cache lines, spread over `frame` from its first to near its last. It shows most of
-/// the writes that no fault does, for a small part of a copy's time.
+/// A hash of a few cache lines from all over `frame`. It lets a report see most of the writes that
+/// caused no fault, and takes a small part of a copy's time.
 ///
 /// # Safety
 ///
 /// The frame is in CPU memory, full and parked.
-unsafe fn sample(frame: Frame) -> u32 {
+pub(crate) unsafe fn sample(frame: Frame) -> u32 {
     const LINES: usize = 16;
     // Odd, so that the lines fall in different columns of an array and different sets of a cache.
     const STRIDE: usize = CHUNK_SIZE / LINES + 101 * 64;

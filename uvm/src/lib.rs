@@ -56,6 +56,7 @@ mod service;
 mod shared_range;
 mod size;
 mod space;
+mod sync;
 mod sys;
 pub mod trace;
 

@@ -152,7 +152,7 @@ impl GpuKernel {
         if ptr::eq(gpu_stream.context, self.function.context())
             && self.geometry.grid.groups().is_ok_and(|groups| groups > 0)
             && let Some(running) = gpu_stream.context.try_run()
-            && let Some(loan) = engine.lend_if_resident(self.device.index(), pieces)
+            && let Some(loan) = engine.lend_if_ready(self.device.index(), pieces)
         {
             self.flight = Some(self.take_off(gpu_stream, event, loan, running));
         }

@@ -8,15 +8,11 @@
 extern crate self as parking_lot;
 extern crate self as uvm;
 
-mod engine;
 mod gang_models;
 mod locks;
 mod stand_ins;
 mod stream;
 
-#[allow(dead_code)]
-#[path = "../../../uvm/src/chunk.rs"]
-mod chunk;
 #[allow(dead_code)]
 #[path = "../../../uvm/src/error.rs"]
 mod error;
@@ -31,7 +27,6 @@ use std::loom::cell::UnsafeCell;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use chunk::{Access, Location};
 use error::{Error, ErrorKind, Result};
 use locks::{Condvar, Mutex, MutexGuard};
 use region::Region;
@@ -85,10 +80,6 @@ fn explore(model: fn()) -> usize {
 
 fn main() {
     check!(
-        engine::writers_on_both_sides_race_a_prefetch,
-        engine::a_write_races_the_making_of_a_duplicate,
-        engine::a_held_chunk_never_faults,
-        engine::a_touch_waits_for_a_loan_to_a_gpu,
         stream::commands_run_in_order_and_are_dropped_before_they_end,
         stream::a_failure_crosses_streams_and_is_reported_once,
         stream::synchronising_races_the_end_of_the_stream,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::stream::Event;
-use crate::{Location, Plain, Result};
+use crate::{Plain, Result};
 
 pub(crate) mod sys {
     pub(crate) mod thread {
@@ -23,19 +23,6 @@ pub(crate) mod sys {
         pub(crate) fn die(why: &str) -> ! {
             panic!("{why}")
         }
-    }
-}
-
-pub(crate) mod device {
-    /// A model has one frame in each location.
-    pub(crate) type Frame = crate::Location;
-}
-
-pub(crate) struct Residency;
-
-impl Residency {
-    pub(crate) fn of(_: impl Iterator<Item = Location>) -> Self {
-        Self
     }
 }
 

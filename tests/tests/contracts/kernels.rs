@@ -181,7 +181,7 @@ fn a_loan_that_could_only_wait_for_itself_is_refused() {
         drop(hold);
 
         let _loan = lend(0, &x[..2 * WORDS]).unwrap();
-        refused(lend(0, &x[2 * WORDS..]), -4, "beside the 4 MiB");
+        refused(lend(0, &x[2 * WORDS..]), -4, "beside the loans");
         refused(lend(1, &x), -59, "another device");
         refused(rt.hold(&x), -59, "end the loan first");
         refused(x.discard(..), -59, "end the loan first");

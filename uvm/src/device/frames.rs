@@ -13,17 +13,15 @@ use std::sync::{Arc, OnceLock};
 use crossbeam::channel::{self, Sender};
 use parking_lot::Mutex;
 
-use super::{Completion, Frame, Memory, Shape, Transfer, Vacant};
+use super::{Frame, Pool, Vacant};
 use crate::gang::{Gang, Priority};
 use crate::pages::PageTable;
 use crate::sys::memory::{self, Segment};
 use crate::sys::thread::spawn;
-use crate::{CHUNK_SIZE, Chunk, Result, copy, sys};
+use crate::{Chunk, Result, sys};
 
-/// Frames in a segment. Runs break at its ends.
+/// The number of frames in a segment. No single move crosses the end of one.
 const SEGMENT: usize = 1024;
-/// A copy is shared out in pieces of this size, so that the lanes finish together.
-const PIECE: usize = CHUNK_SIZE / 4;
 
 /// Pins frames, so that a device can copy them by itself.
 pub(crate) trait Pinner: Debug + Send + Sync {
@@ -43,7 +41,10 @@ pub(crate) struct Frames {
     /// The most free frames that keep their pages.
     reserve: usize,
     free: Arc<Mutex<Free>>,
-    /// With the bell of a thread that unpins frames, which nothing else may wait for.
+    /// Held while a segment is added, so that threads which find no frame add only one.
+    growing: Mutex<()>,
+    /// What pins the frames, and the bell of the thread that unpins them. Unpinning waits for running
+    /// kernels, so no other thread may wait for it.
     pinner: Option<(Arc<dyn Pinner>, Sender<()>)>,
 }
 
@@ -51,7 +52,7 @@ pub(crate) struct Frames {
 struct Free {
     warm: BTreeSet<Frame>,
     cold: BTreeSet<Frame>,
-    /// Cold, but still pinned.
+    /// Frames that have lost their pages, and may still be pinned.
     stale: Vec<Frame>,
     segments: Vec<Segment>,
 }
@@ -61,23 +62,34 @@ impl Free {
         !self.stale.is_empty() || self.warm.len() > reserve
     }
 
-    /// A frame that should give up its pages, if only `reserve` may keep theirs.
-    fn pop_spare(&mut self, reserve: usize) -> Option<Frame> {
-        self.stale.pop().or_else(|| (self.warm.len() > reserve).then(|| self.warm.pop_last())?)
+    /// The next frame that should give up its pages, if only `reserve` frames may keep theirs and
+    /// `wanted` accepts it.
+    fn pop_spare(&mut self, reserve: usize, wanted: impl Fn(Frame) -> bool) -> Option<Frame> {
+        self.stale.pop_if(|frame| wanted(*frame)).or_else(|| {
+            let spare = self.warm.len() > reserve && self.warm.last().copied().is_some_and(wanted);
+            spare.then(|| self.warm.pop_last())?
+        })
     }
+}
 
-    /// Takes back a frame that is not pinned, without its pages.
-    fn cool(&mut self, frame: Frame) {
-        // SAFETY: the frame is free, so its home is ours and its contents are dead.
-        let dropped = unsafe { memory::drop_pages(frame.home().into()) };
-        // If its pages are locked in, the frame is forgotten: a cold one must read as zero.
-        self.cold.extend(dropped.ok().map(|()| frame));
-    }
+/// Adds a frame that is not pinned to `free`, without its pages.
+fn cool(free: &Mutex<Free>, frame: Frame) {
+    // SAFETY: the frame is free, so its home is ours and its contents are dead.
+    let dropped = unsafe { memory::drop_pages(frame.home().into()) };
+    // If its pages are locked in, the frame is forgotten: a cold one must read as zero.
+    free.lock().cold.extend(dropped.ok().map(|()| frame));
 }
 
 impl Frames {
     pub(crate) fn new(pages: Arc<dyn PageTable>, lanes: Arc<Gang>, reserve: usize) -> Self {
-        Self { pages, lanes, reserve, free: Arc::default(), pinner: None }
+        Self {
+            pages,
+            lanes,
+            reserve,
+            free: Arc::default(),
+            growing: Mutex::default(),
+            pinner: None,
+        }
     }
 
     /// Has `pinner` pin each frame for as long as it has pages.
@@ -87,8 +99,8 @@ impl Frames {
         // Spare frames stay usable until the moment that they can be unpinned.
         let trim = move |reserve| {
             while free.lock().has_spare(reserve) {
-                let unpinned = unpinner.unpin_some(&|| free.lock().pop_spare(reserve));
-                unpinned.into_iter().for_each(|frame| free.lock().cool(frame));
+                let unpinned = unpinner.unpin_some(&|| free.lock().pop_spare(reserve, |_| true));
+                unpinned.into_iter().for_each(|frame| cool(&free, frame));
             }
         };
         // It ends after the pool is dropped, and keeps the segments until they are all unpinned.
@@ -100,44 +112,39 @@ impl Frames {
         Ok(self)
     }
 
-    fn grow(&self, free: &mut Free) -> Result<()> {
-        let explain = |errno| sys::explain("growing a pool", errno);
+    /// A frame that may have no pages yet, in which case it counts as zeroed.
+    fn take_one(&self) -> Result<Vacant> {
+        loop {
+            let mut free = self.free.lock();
+            let warm = free.warm.pop_first().map(|frame| Vacant { frame, zeroed: false });
+            if let Some(vacant) =
+                warm.or_else(|| Some(Vacant { frame: free.cold.pop_first()?, zeroed: true }))
+            {
+                return Ok(vacant);
+            }
+            drop(free);
+            self.grow()?;
+        }
+    }
+
+    fn grow(&self) -> Result<()> {
+        let _alone = self.growing.lock();
+        if !self.free.lock().cold.is_empty() {
+            return Ok(());
+        }
         // Under `ulimit -v` there may be addresses only for a smaller one.
         let smaller = |_| Segment::new(SEGMENT / 32).or_else(|_| Segment::new(1));
-        let segment = Segment::new(SEGMENT).or_else(smaller).map_err(explain)?;
+        let segment = Segment::new(SEGMENT)
+            .or_else(smaller)
+            .map_err(|errno| sys::explain("growing a pool", errno))?;
         self.pages.adopt(segment.span())?;
+        let mut free = self.free.lock();
         free.cold.extend(segment.span().iter().map(Frame::at));
         free.segments.push(segment);
         Ok(())
     }
-}
 
-impl Memory for Frames {
-    fn shape(&self) -> Shape {
-        // Moving a frame interrupts every core that is busy, so the lanes copy a large wave with
-        // no system calls and are asleep while it is mapped.
-        Shape {
-            mappable: true,
-            checked: false,
-            extent: 1,
-            wave: 32 * self.lanes.size().max(4),
-            depth: 1,
-        }
-    }
-
-    fn take(&self, _chunk: Chunk) -> Result<Vacant> {
-        let free = &mut *self.free.lock();
-        if let Some(frame) = free.warm.pop_first() {
-            return Ok(Vacant { frame, cold: false });
-        }
-        loop {
-            match free.cold.pop_first() {
-                Some(frame) => return Ok(Vacant { frame, cold: true }),
-                None => self.grow(free)?,
-            }
-        }
-    }
-
+    /// Gives pages to `frames`, on all the lanes.
     fn warm(&self, frames: &[Frame], priority: Priority) -> Result<()> {
         let failure = OnceLock::new();
         self.lanes.for_each(frames.len(), frames.len(), priority, |index| {
@@ -149,47 +156,40 @@ impl Memory for Frames {
         });
         failure.into_inner().map_or(Ok(()), |errno| Err(sys::explain("filling a frame", errno)))
     }
+}
 
-    fn give(&self, Vacant { frame, cold }: Vacant) {
-        let free = &mut *self.free.lock();
-        let is_pinned = |frame| self.pinner.as_ref().is_some_and(|(by, _)| by.is_pinned(frame));
-        if !cold {
-            free.warm.insert(frame);
-        } else if is_pinned(frame) {
-            free.stale.push(frame);
-        } else {
-            free.cool(frame);
+impl Pool for Frames {
+    fn take(&self, chunks: &[Chunk], priority: Priority) -> Result<Vec<Vacant>> {
+        let mut taken = Vec::with_capacity(chunks.len());
+        let filled =
+            chunks.iter().try_for_each(|_| self.take_one().map(|vacant| taken.push(vacant)));
+        let cold: Vec<_> =
+            taken.iter().filter(|vacant| vacant.zeroed).map(|vacant| vacant.frame).collect();
+        if let Err(error) = filled.and_then(|()| self.warm(&cold, priority)) {
+            taken.into_iter().for_each(|vacant| self.give(vacant.frame, !vacant.zeroed));
+            return Err(error);
         }
-        if free.warm.len() > self.reserve
-            && let Some(&spare) = free.warm.last().filter(|&&last| !is_pinned(last))
+        Ok(taken)
+    }
+
+    fn give(&self, frame: Frame, intact: bool) {
+        let mut free = self.free.lock();
+        if intact { _ = free.warm.insert(frame) } else { free.stale.push(frame) }
+    }
+
+    fn trim(&self) {
+        let unpinned =
+            |frame| !self.pinner.as_ref().is_some_and(|(pinner, _)| pinner.is_pinned(frame));
+        let next = || self.free.lock().pop_spare(self.reserve, unpinned);
+        std::iter::from_fn(next).for_each(|spare| cool(&self.free, spare));
+        if let Some((_, bell)) =
+            self.pinner.as_ref().filter(|_| self.free.lock().has_spare(self.reserve))
         {
-            free.warm.remove(&spare);
-            free.cool(spare);
-        }
-        if let Some((_, bell)) = self.pinner.as_ref().filter(|_| free.has_spare(self.reserve)) {
             _ = bell.try_send(());
         }
     }
 
     fn growth(&self, frames: usize) -> usize {
         frames.saturating_sub(self.free.lock().warm.len())
-    }
-
-    unsafe fn start(&self, transfers: &[Transfer], priority: Priority) -> Completion {
-        const PIECES: usize = CHUNK_SIZE / PIECE;
-        // With few cores, a lane that is woken for part of one chunk would get in the faulter's way.
-        let threads = transfers.len() * (self.lanes.size() / 2).clamp(1, PIECES);
-        self.lanes.for_each(transfers.len() * PIECES, threads, priority, |index| {
-            let (transfer, offset) = (transfers[index / PIECES], index % PIECES * PIECE);
-            let to = transfer.to.pointer().wrapping_add(offset);
-            // SAFETY: the caller gave us both frames, and each index is a different piece.
-            unsafe {
-                match transfer.from {
-                    Some(from) => copy::stream(from.pointer().add(offset), to, PIECE),
-                    None => to.write_bytes(0, PIECE),
-                }
-            }
-        });
-        Box::new(|| Ok(()))
     }
 }

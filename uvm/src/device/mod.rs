@@ -1,18 +1,21 @@
-//! The memory side of a location, behind one trait.
+//! What the engine needs of the hardware, as three traits.
 //!
-//! The engine decides what moves and keeps the accounts. A [`Memory`] hands out frames and copies
-//! between them.
+//! A [`Pool`] hands out frames, a [`Link`] copies between them, and a [`DevicePageTable`] says what
+//! a GPU finds at each address. The engine decides what moves, and keeps the accounts.
 
 pub(crate) mod cuda;
 pub(crate) mod frames;
+pub(crate) mod lanes;
 
 use std::fmt::{self, Debug};
 use std::num::NonZeroU32;
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::gang::Priority;
+use crate::pages::PageTable;
 use crate::space::SliceGuard;
-use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Result, Span, fail};
+use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, fail};
 
 /// What a device is made of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -86,8 +89,8 @@ impl Frame {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Vacant {
     pub(crate) frame: Frame,
-    /// It has no pages yet. After [`Memory::warm`] it reads as zero.
-    pub(crate) cold: bool,
+    /// True if it reads as zero. Otherwise it may hold another chunk's bytes.
+    pub(crate) zeroed: bool,
 }
 
 /// One frame to fill.
@@ -103,72 +106,113 @@ pub(crate) struct Transfer {
 /// Waits for transfers that were started. They are over when it returns, whatever it returns.
 pub(crate) type Completion = Box<dyn FnOnce() -> Result<()> + Send>;
 
-/// How the engine should drive a pool.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Shape {
-    /// Whether frames are CPU memory, which can be mapped at a chunk's address.
-    pub(crate) mappable: bool,
-    /// Whether it wants to hear, through [`Memory::permit`], what is lent.
-    pub(crate) checked: bool,
-    /// Chunks in a full extent.
-    pub(crate) extent: usize,
-    /// Chunks to copy in one wave.
+/// How to keep a link busy.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Pace {
+    /// The number of chunks to copy in one wave.
     pub(crate) wave: usize,
-    /// Waves to keep in flight.
+    /// The number of waves to keep in flight.
     pub(crate) depth: usize,
 }
 
 /// The frames of one location.
-pub(crate) trait Memory: Debug + Send + Sync {
-    fn shape(&self) -> Shape;
+pub(crate) trait Pool: Debug + Send + Sync {
+    /// A frame for each of `chunks`, ready to be filled, or else none at all.
+    fn take(&self, chunks: &[Chunk], priority: Priority) -> Result<Vec<Vacant>>;
 
-    /// Reserves `slice`, where the CPU has nothing mapped, in the device's own page table. Only a
-    /// device that is not mappable has one.
-    fn claim(&self, _slice: Span) -> Result<SliceGuard> {
-        Ok(Box::new(()))
-    }
+    /// Takes back a frame that is at home or, if it is not `intact`, whose pages are gone.
+    ///
+    /// The engine calls this under its lock, so it makes no system call.
+    fn give(&self, frame: Frame, intact: bool);
 
-    /// Sets memory aside for `extent`, before any of its chunks takes a frame.
-    fn back(&self, _extent: Span) -> Result<()> {
-        Ok(())
-    }
+    /// Returns spare memory to the system.
+    fn trim(&self);
 
-    /// Takes back the memory of `extent`, none of whose chunks has a frame.
-    fn retire(&self, _extent: Span) {}
+    /// The number of frames of host memory that it would add to hand out `frames` more.
+    fn growth(&self, frames: usize) -> usize;
+}
 
-    /// A frame for `chunk`. Its contents are arbitrary.
-    fn take(&self, chunk: Chunk) -> Result<Vacant>;
+/// Whatever copies between a pool and CPU memory.
+pub(crate) trait Link: Debug + Send + Sync {
+    fn pace(&self) -> Pace;
 
-    /// Gives pages to cold frames. This is slow, so the engine calls it unlocked.
-    fn warm(&self, _frames: &[Frame], _priority: Priority) -> Result<()> {
-        Ok(())
-    }
-
-    /// Takes back a frame that is at home, or that is cold because its pages are gone.
-    fn give(&self, _vacant: Vacant) {}
-
-    /// How many more frames of host memory this pool would need to hand out `frames` of them.
-    fn growth(&self, _frames: usize) -> usize {
-        0
-    }
-
-    /// Starts `transfers`, whose other ends are this pool's frames or mappable ones.
+    /// Starts `transfers`.
     ///
     /// # Safety
     ///
-    /// Every frame is warm and at home, and nothing else uses it until the completion returns.
+    /// Every frame is at home, and nothing else uses it until the completion has returned.
     #[allow(unsafe_code)]
     unsafe fn start(&self, transfers: &[Transfer], priority: Priority) -> Completion;
+}
 
-    /// Tells the device what loans now allow its work to do with `chunk`.
-    fn permit(&self, _chunk: Chunk, _access: Option<Access>) -> Result<()> {
-        Ok(())
+/// The page table of a device that does not share the CPU's, and cannot fault.
+///
+/// No change to it is atomic, so the engine changes only extents that no loan covers.
+pub(crate) trait DevicePageTable: Debug + Send + Sync {
+    /// Reserves `slice`, where the CPU has nothing mapped, for the engine's allocations.
+    fn reserve(&self, slice: Span) -> Result<SliceGuard>;
+
+    /// Puts the device's own memory at `extent`, before any of its chunks takes a frame.
+    fn back(&self, extent: Span) -> Result<()>;
+
+    /// Undoes [`back`](Self::back). None of the extent's chunks has a frame.
+    fn retire(&self, extent: Span);
+
+    /// Whether accesses fail unless they are [permitted](Self::permit).
+    fn is_checked(&self) -> bool;
+
+    /// If accesses are checked, lets the device's work do with each chunk of `span` what `allowed`
+    /// says at that moment, and no more.
+    fn permit(&self, span: Span, allowed: &dyn Fn(Chunk) -> Option<Access>) -> Result<()>;
+
+    /// Lets the device's work reach force-host memory, until [`detach`](Self::detach).
+    fn attach(&self, addresses: Range<usize>) -> Result<()>;
+
+    fn detach(&self, addresses: Range<usize>);
+}
+
+/// The parts that make up one location.
+#[derive(Debug)]
+pub(crate) struct Place {
+    pub(crate) pool: Arc<dyn Pool>,
+    pub(crate) link: Arc<dyn Link>,
+    /// A location without one has frames of CPU memory, which the CPU's page table can map.
+    pub(crate) table: Option<Arc<dyn DevicePageTable>>,
+}
+
+/// Everything that an engine acts on.
+#[derive(Debug)]
+pub(crate) struct Hardware {
+    pub(crate) pages: Arc<dyn PageTable>,
+    /// Indexed by [`Location::slot`].
+    pub(crate) places: Vec<Place>,
+}
+
+impl Hardware {
+    pub(crate) fn place(&self, location: Location) -> &Place {
+        &self.places[location.slot()]
     }
 
-    /// Lets the device's work reach force-host memory, until [`Memory::detach`].
-    fn attach(&self, _addresses: Range<usize>) -> Result<()> {
-        Ok(())
+    /// The page table of `gpu`.
+    pub(crate) fn table(&self, gpu: Location) -> &dyn DevicePageTable {
+        self.place(gpu).table.as_deref().expect("a GPU has a page table")
     }
 
-    fn detach(&self, _addresses: Range<usize>) {}
+    /// The device that has a page table of its own, if there is one.
+    pub(crate) fn gpu(&self) -> Option<(Location, &dyn DevicePageTable)> {
+        let mut places = self.places.iter().enumerate();
+        places.find_map(|(slot, place)| Some((Location::from_slot(slot), place.table.as_deref()?)))
+    }
+
+    /// The location whose link copies from `from` to `to`. A GPU does its own copies.
+    pub(crate) fn carrier(&self, from: Option<Location>, to: Location) -> Location {
+        let mut ends = from.into_iter().chain([to]);
+        ends.find(|&end| self.place(end).table.is_some()).unwrap_or(Location::Host)
+    }
+
+    /// The pace for every job. A link that copies by itself needs its waves to overlap.
+    pub(crate) fn pace(&self) -> Pace {
+        let paces = self.places.iter().map(|place| place.link.pace());
+        paces.max_by_key(|pace| pace.depth).expect("there is always a host")
+    }
 }

@@ -5,9 +5,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Engine;
+use super::executor::Executor;
+use super::{Engine, housekeeper, reserve};
 use crate::trace::record::Event;
-use crate::{Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, fail};
+use crate::{Bytes, CHUNK_SIZE, Result, Span, fail};
 
 /// What kind of memory an allocation is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,8 +27,8 @@ pub struct Allocation {
     engine: Arc<Engine>,
     addresses: Range<usize>,
     placement: Placement,
-    /// How many of the engine's memories it has been attached to.
-    attached: usize,
+    /// True if it is force-host memory that the engine's GPU can reach.
+    attached: bool,
 }
 
 /// Part of an allocation, which it keeps alive.
@@ -43,15 +44,15 @@ impl Engine {
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         self.check_size(bytes)?;
         let count = bytes.div_ceil(CHUNK_SIZE);
-        let span = match self.memories.iter().find(|memory| !memory.shape().mappable) {
-            Some(device) => self
-                .space
-                .take_sliced(count, Arc::<Self>::downgrade(self), |slice| device.claim(slice)),
-            None => self.space.take_managed(count, Arc::<Self>::downgrade(self)),
+        let owner = Arc::<Executor>::downgrade(&self.executor);
+        let span = match self.executor.hardware.gpu() {
+            Some((_, table)) => self.space.take_sliced(count, owner, |slice| table.reserve(slice)),
+            None => self.space.take_managed(count, owner),
         }?;
-        self.lock()?.allocations.insert(span.start(), span);
+        self.update(|tables| tables.allocations.insert(span.start(), (span, false)))?;
         let (engine, addresses) = (Arc::clone(self), span.addresses());
-        Ok(Allocation { engine, addresses, placement: Placement::Managed, attached: 0 }.traced())
+        Ok(Allocation { engine, addresses, placement: Placement::Managed, attached: false }
+            .traced())
     }
 
     /// Allocates `bytes` of force-host memory. It reads as zero.
@@ -100,49 +101,33 @@ impl Engine {
         placement: Placement,
     ) -> Result<Allocation> {
         let mut allocation =
-            Allocation { engine: Arc::clone(self), addresses, placement, attached: 0 };
-        for memory in &self.memories {
-            memory.attach(allocation.addresses())?;
-            allocation.attached += 1;
+            Allocation { engine: Arc::clone(self), addresses, placement, attached: false };
+        if let Some((_, table)) = self.executor.hardware.gpu() {
+            table.attach(allocation.addresses())?;
+            allocation.attached = true;
         }
         Ok(allocation.traced())
     }
+}
 
-    /// Frees the frames of the managed allocation at `span`, once no job is using them.
-    ///
-    /// # Safety
-    ///
-    /// Nothing relies on its contents.
-    unsafe fn vacate(&self, span: Span) -> Result<()> {
-        let mut engine = self.lock()?;
-        engine.dying.push(span);
-        while engine.chunks_in(span).any(|(_, state)| state.busy) {
-            engine.wait();
-        }
-        let chunks: Vec<Chunk> = engine.chunks_in(span).map(|(chunk, _)| chunk).collect();
-        // SAFETY: passed on to the caller.
-        unsafe { engine.erase(&chunks) };
-        for (device, pool) in engine.pools.iter_mut().enumerate() {
-            for extent in pool.budget.idle_in(span) {
-                self.memory(Location::Device(device)).retire(extent);
-                pool.budget.forget(extent);
-            }
-        }
-        engine.hints.clear(span);
-        engine.allocations.remove(&span.start());
-        engine.dying.retain(|&dying| dying != span);
-        engine.announce();
-        Ok(())
-    }
+/// Frees the frames of the managed allocation at `span`, once no job is using them, and forgets it.
+fn vacate(executor: &Executor, span: Span) {
+    executor.update(|tables| tables.allocations.insert(span.start(), (span, true)));
+    reserve::erase(executor, span);
+    executor.hardware.gpu().inspect(|&(gpu, _)| housekeeper::retire(executor, gpu, span));
+    executor.update(|tables| {
+        tables.hints.clear(span);
+        tables.allocations.remove(&span.start());
+    });
 }
 
 impl Allocation {
     #[track_caller]
     fn traced(self) -> Self {
-        if let Some(site) = self.engine.tracer.caller() {
+        if let Some(site) = self.engine.tracer().caller() {
             let (address, bytes) = (self.addresses.start as u64, self.addresses.len() as u64);
             let managed = self.placement == Placement::Managed;
-            self.engine.tracer.record(|| Event::Allocation { address, bytes, managed, site });
+            self.engine.tracer().record(|| Event::Allocation { address, bytes, managed, site });
         }
         self
     }
@@ -173,16 +158,12 @@ impl Allocation {
 impl Drop for Allocation {
     fn drop(&mut self) {
         let span = Span::covering(self.addresses());
-        let emptied = match self.placement {
-            // SAFETY: this was the allocation's owner.
-            Placement::Managed => unsafe { self.engine.vacate(span) },
-            Placement::ForceHost | Placement::Borrowed => Engine::check_process().map(|()| {
-                self.engine.memories[..self.attached]
-                    .iter()
-                    .for_each(|memory| memory.detach(self.addresses()));
-            }),
-        };
-        self.engine.tracer.record(|| Event::Free { address: self.addresses.start as u64 });
+        let emptied = self.engine.executor().map(|executor| match executor.hardware.gpu() {
+            _ if self.placement == Placement::Managed => vacate(executor, span),
+            Some((_, table)) if self.attached => table.detach(self.addresses()),
+            _ => {}
+        });
+        self.engine.tracer().record(|| Event::Free { address: self.addresses.start as u64 });
         if emptied.is_ok() && self.placement != Placement::Borrowed {
             // SAFETY: the span was taken for this allocation, which is gone.
             unsafe { self.engine.space.release(span) };

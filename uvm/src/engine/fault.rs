@@ -1,222 +1,256 @@
 //! Serving one fault: who asked, where the chunk should be, and what comes along with it.
 
 use std::sync::Once;
-use std::time::Instant;
 
-use super::job::Leg;
-use super::state::{Cause, Touch};
-use super::{Engine, Locked};
+use super::executor::{Executor, Poll};
+use super::planner::{Aim, Cause, Leg};
+use super::tables::reservations::{Kind, Request, Stall, Verdict};
+use super::tables::{Need, Tables};
 use crate::pages::Fault;
 use crate::policy::Miss;
 use crate::sys::process::warn;
 use crate::sys::thread::die;
-use crate::trace::Faulting;
 use crate::trace::record::Answer;
-use crate::{Chunk, Error, Location, Result, Span};
+use crate::{Chunk, Error, Location, Span, sync};
 
-impl crate::space::Owner for Engine {
-    /// Makes the touch behind `fault` succeed and wakes its thread, or aborts (invariant 5).
-    fn serve(&self, fault: Fault) {
-        let traced = self.tracer.begin_fault(&fault);
-        let served = self.lock().ok().and_then(|mut engine| engine.serve(fault, traced));
-        if let Some(span) = served {
-            self.pages.wake(span);
-        }
-    }
+/// A fault that is being served.
+struct Serving {
+    fault: Fault,
+    side: Location,
+    /// True if the thread faulted on this chunk a moment ago.
+    repeat: bool,
+    /// The number of jobs that have been run for it.
+    attempts: u32,
+    answer: Answer,
+    /// The chunks whose waiting threads are to be woken.
+    window: Span,
 }
 
-/// The attempt after a failed one uses the chunk where it is, and is the last.
-fn report_failure(fault: &Fault, error: &Error, attempts: u32) {
-    static WARNED: Once = Once::new();
-    if attempts > 1 {
-        die(format_args!("cannot serve the touch of {:#x}: {error}", fault.address));
-    }
-    WARNED.call_once(|| warn(format_args!("a chunk that was touched could not migrate: {error}")));
+/// What a fault needs next.
+enum Finding {
+    /// Nothing more: the touch would succeed, or its thread is no longer waiting.
+    Served,
+    /// Nothing, it seems, and yet the thread keeps faulting.
+    Futile,
+    /// Before Linux 6.13 a frame could carry stale write protection through `mremap`. The chunk has
+    /// been marked busy, so that the protection can be lifted.
+    Protected,
+    /// A job. The chunk has been marked busy, so that other faults on it wait for this one.
+    Miss(Miss),
+    /// It waits in the queue, and whoever ends the chunk's last loan will serve it.
+    Queued,
+    /// It would wait for ever, if these threads really are waiting. Messages can be stale.
+    Stalled { stalls: Vec<Stall>, certain: bool },
 }
 
-impl Locked<'_> {
-    /// Returns the chunks whose waiting threads should be woken, unless the fault has to wait for
-    /// a loan. Unlocks meanwhile.
-    pub(super) fn serve(&mut self, fault: Fault, traced: Option<Faulting>) -> Option<Span> {
-        let chunk = fault.chunk();
-        let worker = self.workers.get(&fault.thread).map(|&device| (device, &self.pools[device]));
-        let (side, epoch) = match worker {
-            Some((device, pool)) if pool.runs > 0 => (Location::Device(device), pool.epoch),
-            _ => (Location::Host, worker.map_or(0, |(_, pool)| pool.epoch)),
+/// Makes the touch behind `fault` succeed and wakes its thread, or aborts (invariant 5).
+pub(super) fn serve(executor: &Executor, fault: Fault) {
+    let (pages, chunk) = (&executor.hardware.pages, fault.chunk());
+    let traced = executor.tracer.begin_fault(&fault);
+    let Some(mut serving) = executor.update(|tables| Serving::begin(tables, fault)) else {
+        return pages.wake(chunk.into());
+    };
+    let mut failure = None;
+    let finding = loop {
+        let miss = match executor.wait(|tables| serving.examine(tables, executor.read_ahead)) {
+            Finding::Miss(miss) => miss,
+            finding => break finding,
         };
-        let idle_worker = worker.is_some() && side == Location::Host;
-        let repeat = self.progress.is_repeat(&fault, epoch);
-        if idle_worker && !repeat {
-            // Almost surely a message that outlived its run. A real one will come again.
-            return Some(chunk.into());
+        failure.take().inspect(|error| serving.report(error));
+        let alone = executor.read_ahead <= 1 || serving.attempts > 0;
+        serving.window = if alone { chunk.into() } else { executor.advisers.window(&miss) };
+        failure =
+            executor.run(Cause::Fault(miss.side), |tables| vec![serving.plan(tables, &miss)]).err();
+    };
+    let protected = matches!(finding, Finding::Protected);
+    if protected {
+        pages.allow_writes(chunk);
+    }
+    let served = protected || matches!(finding, Finding::Served | Finding::Futile);
+    executor.update(|tables| {
+        if served {
+            tables.journal.fault(&fault, serving.side, serving.answer, serving.window, traced);
         }
-
-        let (mut answer, mut woken) = (Answer::Joined, Span::from(chunk));
-        let mut attempts = 0;
-        while let Some(allocation) = self.live_allocation_of(chunk) {
-            match self.touch(&fault) {
-                Touch::Proceed => {
-                    // Before Linux 6.13 a frame could carry stale protection through `mremap`.
-                    if fault.protected && answer == Answer::Joined {
-                        self.allow_writes(chunk);
-                    } else if self.progress.is_stuck(fault.thread)
-                        && self.engine.pages.is_absent(fault.address)
-                    {
-                        die(format_args!(
-                            "the page at {:#x} was dropped behind uvm's back, as by madvise: use discard",
-                            fault.address
-                        ));
-                    }
-                    break;
-                }
-                _ if self.progress.was_woken(&fault) || !self.is_active(side) => break,
-                Touch::Wait => self.wait_for_chunk(chunk),
-                Touch::Defer => return self.defer(fault),
-                Touch::Collapse => {
-                    self.chunk(chunk)
-                        .mapped_at()
-                        .into_iter()
-                        .for_each(|kept| self.drop_other_copies(chunk, kept));
-                    self.allow_writes(chunk);
-                    answer = Answer::Remapped;
-                }
-                Touch::Miss => {
-                    self.progress.serving(fault.thread);
-                    let miss = Miss {
-                        chunk,
-                        allocation,
-                        side,
-                        access: fault.access,
-                        limit: self.window_limit(side),
-                    };
-                    let (to, verdict, window) = self.decide(&miss, repeat, attempts > 0);
-                    let outcome = self.fetch(&miss, to, window);
-                    (answer, woken, attempts) = (verdict, window, attempts + 1);
-                    if let Err(error) = outcome
-                        && self.touch(&fault) == Touch::Miss
-                    {
-                        report_failure(&fault, &error, attempts);
-                    }
-                }
-            }
-        }
-        self.journal.fault(&fault, side, answer, woken, traced);
         // Only a real delivery counts, or late messages could keep cancelling each other.
-        if self.chunk(chunk).mapping.is_some() {
-            self.progress.waking(fault.thread, woken);
+        if served && tables.chunks.get(chunk).mapping.is_some() {
+            tables.progress.waking(fault.thread, serving.window, sync::now());
         }
-        Some(woken)
-    }
-
-    pub(super) fn touch(&self, fault: &Fault) -> Touch {
-        self.chunk(fault.chunk()).touch(fault.access)
-    }
-
-    /// Whether threads may be running on `side`.
-    pub(super) fn is_active(&self, side: Location) -> bool {
-        self.pool(side).is_none_or(|pool| pool.runs > 0)
-    }
-
-    /// Waits, unlocked, keeping prefetches and evictions off `chunk` so that the fault goes next.
-    fn wait_for_chunk(&mut self, chunk: Chunk) {
-        self.wanted.push(chunk);
-        self.wait();
-        if let Some(index) = self.wanted.iter().position(|&wanted| wanted == chunk) {
-            self.wanted.swap_remove(index);
+        tables.chunks.update(chunk, |state| {
+            state.wanted -= 1;
+            state.busy &= !protected;
+        });
+    });
+    match finding {
+        Finding::Queued => return,
+        Finding::Futile if pages.is_absent(fault.address) => die(format_args!(
+            "the page at {:#x} was dropped behind uvm's back, as by madvise: use discard",
+            fault.address
+        )),
+        Finding::Stalled { stalls, certain: true } => die(format_args!(
+            "{}, and would wait for ever: end the loan first",
+            Stall::list(&stalls)
+        )),
+        // Each thread that is really waiting faults again.
+        Finding::Stalled { stalls, .. } => {
+            stalls.iter().flat_map(|stall| stall.waiter.spans()).for_each(|span| pages.wake(span))
         }
-        // Other faults wake on this too, and would pass it back and forth while the chunk is busy.
-        if !self.chunk(chunk).busy && self.chunk(chunk).holds == 0 {
-            self.announce();
+        _ => {}
+    }
+    pages.wake(serving.window);
+}
+
+/// Serves the faults in the queue that no loan keeps waiting any longer.
+pub(super) fn serve_queued(executor: &Executor) {
+    while let Some((ticket, fault)) =
+        executor.update(|tables| tables.reservations.next_free_touch())
+    {
+        // It keeps its place in the queue meanwhile, so that the next loan does not overtake it.
+        serve(executor, fault);
+        executor.update(|tables| {
+            tables.reservations.leave(ticket);
+            tables.progress.give_head_start(sync::now());
+            tables.announce();
+        });
+    }
+}
+
+impl Serving {
+    /// Returns none for a message that has almost surely outlived its run. A real one comes again.
+    fn begin(tables: &mut Tables, fault: Fault) -> Option<Self> {
+        let (employer, epoch) = tables.runs.employer(fault.thread);
+        let (running, repeat) =
+            (tables.runs.is_active(employer), tables.progress.is_repeat(&fault, epoch));
+        (running || repeat).then(|| {
+            tables.chunks.update(fault.chunk(), |state| state.wanted += 1);
+            let (side, window) =
+                (if running { employer } else { Location::Host }, fault.chunk().into());
+            Self { fault, side, repeat, attempts: 0, answer: Answer::Joined, window }
+        })
+    }
+
+    fn examine(&self, tables: &mut Tables, read_ahead: usize) -> Poll<Finding> {
+        let (fault, side, chunk) = (self.fault, self.side, self.fault.chunk());
+        let Some(allocation) = tables.live_allocation(chunk) else {
+            return Poll::Ready(Finding::Served);
+        };
+        let state = tables.chunks.get(chunk);
+        let busy = state.busy;
+        if state.allows(fault.access) {
+            if !fault.protected || self.attempts > 0 {
+                let futile = tables.progress.is_stuck(fault.thread);
+                return Poll::Ready(if futile { Finding::Futile } else { Finding::Served });
+            }
+            tables.chunks.update(chunk, |state| state.busy = true);
+            return Poll::Ready(Finding::Protected);
         }
+        if tables.progress.was_woken(&fault) || !tables.runs.is_active(side) {
+            return Poll::Ready(Finding::Served);
+        }
+        if let Some(gpu) = tables.reserved_at(chunk).filter(|&at| !tables.is_mappable(at)) {
+            return Poll::Ready(self.queue(tables, gpu));
+        }
+        if busy {
+            return Poll::Pending(None);
+        }
+        tables.chunks.update(chunk, |state| state.busy = true);
+        tables.progress.serving(fault.thread);
+        // A scan must not flush a full pool in a few steps.
+        let share = tables
+            .device(side)
+            .map(|device| device.ledger.room().max(device.ledger.capacity() / 8));
+        let limit = read_ahead.min(share.unwrap_or(usize::MAX)).max(1);
+        Poll::Ready(Finding::Miss(Miss { chunk, allocation, side, access: fault.access, limit }))
     }
 
-    /// The largest window: a scan must not flush a full pool in a few steps.
-    fn window_limit(&self, side: Location) -> usize {
-        let share = self.pool(side).map(|pool| pool.budget.room().max(pool.budget.capacity() / 8));
-        self.engine.read_ahead.min(share.unwrap_or(usize::MAX)).max(1)
+    /// Puts the fault in the queue, behind the loans of its chunk to `gpu`.
+    fn queue(&self, tables: &mut Tables, gpu: Location) -> Finding {
+        let (fault, now) = (self.fault, sync::now());
+        // A signal makes a waiting thread fault again.
+        tables.reservations.forget_touch(fault.thread, fault.chunk());
+        let request = Request::new(fault.thread, fault.chunk().into(), Kind::Touch(fault, gpu));
+        let ticket = tables.reservations.join(request, now);
+        tables.announce();
+        let Verdict::Never(_, stalls) = tables.reservations.verdict(ticket, now) else {
+            return Finding::Queued;
+        };
+        for waiter in stalls.iter().map(|stall| &stall.waiter) {
+            waiter
+                .spans()
+                .for_each(|span| tables.reservations.forget_touch(waiter.thread, span.start()));
+        }
+        Finding::Stalled { stalls, certain: tables.progress.is_stuck(fault.thread) }
     }
 
-    /// Where the chunk should be used, why, and the window around it.
-    ///
-    /// `repeat` says that the thread faulted on it a moment ago, and `failed` that bringing it has
-    /// been tried already.
-    fn decide(&mut self, miss: &Miss, repeat: bool, failed: bool) -> (Location, Answer, Span) {
+    /// Decides where the missed chunk is to be used, and which chunks of the window belong there too.
+    fn plan(&mut self, tables: &mut Tables, miss: &Miss) -> Leg {
         let Miss { chunk, side, .. } = *miss;
-        let reachable = self.reachable(chunk, side);
-        if failed {
-            return (
-                reachable,
-                if reachable == side { Answer::Fetched } else { Answer::InPlace },
-                chunk.into(),
-            );
-        }
-        let window = self.window(miss);
-        let state = self.chunk(chunk);
-        let (to, answer) = if state.frame(side).is_some() {
+        tables.chunks.update(chunk, |state| state.busy = false);
+        let (to, answer) = self.decide(tables, chunk);
+        (self.answer, self.attempts) = (answer, self.attempts + 1);
+
+        let advised = advised_place(tables, chunk, side);
+        let belongs = |&other: &Chunk| {
+            let state = tables.chunks.get(other);
+            let alike = advised_place(tables, other, side) == advised;
+            state.mapping.is_none() && alike && (to == side || state.frame(to).is_some())
+        };
+        let above = Span::from(chunk.after(1)..self.window.end()).iter();
+        let below = Span::from(self.window.start()..chunk).iter();
+        Leg::new(
+            Aim::Bring(to, miss.access),
+            [chunk].into_iter().chain(above.chain(below).filter(belongs)),
+        )
+    }
+
+    fn decide(&self, tables: &mut Tables, chunk: Chunk) -> (Location, Answer) {
+        let (side, state) = (self.side, tables.chunks.get(chunk));
+        let parked = state.residency().locations().find(|&at| tables.is_mappable(at));
+        // Where the chunk can be used without any room being made for it.
+        let reachable = state
+            .mapped_at()
+            .or(state.frame(side).map(|_| side))
+            .or(parked)
+            .unwrap_or(Location::Host);
+        let reserved = tables.reserved_at(chunk).filter(|&at| tables.is_mappable(at));
+        let returning = state.evicted;
+        if let Some(place) = reserved {
+            (place, if place == side { Answer::Remapped } else { Answer::InPlace })
+        } else if self.attempts > 0 {
+            (reachable, if reachable == side { Answer::Fetched } else { Answer::InPlace })
+        } else if state.frame(side).is_some() {
             (side, Answer::Remapped)
-        } else if let Some(place) = self.advised_place(chunk, side) {
+        } else if let Some(place) = advised_place(tables, chunk, side) {
             (place, Answer::InPlace)
-        } else if self.has_room(chunk, side) {
+        } else if tables.need(chunk, side) != Need::Eviction {
             (side, Answer::Fetched)
-        } else if repeat && state.evicted {
+        } else if self.repeat && returning {
             (reachable, Answer::InPlace)
         } else {
-            let returning = state.evicted;
-            let guard = self.pool_mut(side).and_then(|pool| pool.guard.as_mut());
-            match guard.is_some_and(|guard| guard.miss(chunk, window, returning, Instant::now())) {
+            let guard = tables.device_mut(side).and_then(|device| device.guard.as_mut());
+            match guard.is_some_and(|guard| guard.miss(chunk, self.window, returning, sync::now()))
+            {
                 true => (reachable, Answer::Guarded),
                 false => (side, Answer::Fetched),
             }
-        };
-        (to, answer, window)
-    }
-
-    /// The policy's window, cut down to what is allowed and stretched to include the miss.
-    fn window(&mut self, miss: &Miss) -> Span {
-        if self.engine.read_ahead <= 1 {
-            return miss.chunk.into();
         }
-        let hint = self.read_ahead.window(miss).intersection(miss.allocation);
-        if hint.is_empty() {
-            return miss.chunk.into();
+    }
+
+    /// Reports a job that failed to deliver. The next attempt uses the chunk where it is, and is the last.
+    fn report(&self, error: &Error) {
+        static WARNED: Once = Once::new();
+        if self.attempts > 1 {
+            die(format_args!("cannot serve the touch of {:#x}: {error}", self.fault.address));
         }
-        let start = hint.start().clamp(miss.chunk.before(miss.limit - 1), miss.chunk);
-        let end = hint.end().clamp(miss.chunk.after(1), start.after(miss.limit));
-        (start..end).into()
+        WARNED.call_once(|| {
+            warn(format_args!("a chunk that was touched could not migrate: {error}"))
+        });
     }
+}
 
-    /// Where `side` can use `chunk` without any room being made for it.
-    fn reachable(&self, chunk: Chunk, side: Location) -> Location {
-        let state = self.chunk(chunk);
-        let mut copies = state.copies().map(|(location, _)| location);
-        let parked = state
-            .frame(side)
-            .map(|_| side)
-            .or_else(|| copies.find(|&at| self.engine.is_mappable(at)));
-        state.mapped_at().or(parked).unwrap_or(Location::Host)
-    }
-
-    /// The other location at which advice has `side` use `chunk`.
-    fn advised_place(&self, chunk: Chunk, side: Location) -> Option<Location> {
-        let hints = self.hints.get(chunk);
-        let birthplace = hints.preferred().filter(|&place| place == Location::Host);
-        let place =
-            self.chunk(chunk).copies().next().map(|(location, _)| location).or(birthplace)?;
-        (hints.leaves_in_place(side, place) && self.engine.is_mappable(place)).then_some(place)
-    }
-
-    /// Maps the missed chunk at `to`, with the parked chunks of `window` that belong there too.
-    fn fetch(&mut self, miss: &Miss, to: Location, window: Span) -> Result<()> {
-        let advised = self.advised_place(miss.chunk, miss.side);
-        let belongs = |&chunk: &Chunk| {
-            let state = self.chunk(chunk);
-            let alike = self.advised_place(chunk, miss.side) == advised;
-            state.mapping.is_none() && alike && (to == miss.side || state.frame(to).is_some())
-        };
-        let above = Span::from(miss.chunk.after(1)..window.end()).iter();
-        let below = Span::from(window.start()..miss.chunk).iter();
-        let chunks = [miss.chunk].into_iter().chain(above.chain(below).filter(belongs));
-        let leg = Leg::new(to, miss.access, chunks.map(Span::from));
-        self.bring(Cause::Fault(miss.side), vec![leg])
-    }
+/// The other location at which advice has `side` use `chunk`.
+fn advised_place(tables: &Tables, chunk: Chunk, side: Location) -> Option<Location> {
+    let hints = tables.hints.get(chunk);
+    let birthplace = hints.preferred().filter(|&place| place == Location::Host);
+    let place = tables.chunks.get(chunk).residency().locations().next().or(birthplace)?;
+    (hints.leaves_in_place(side, place) && tables.is_mappable(place)).then_some(place)
 }

@@ -1,89 +1,54 @@
-//! One runtime's memory: its pools, the state of its chunks, and everything that moves them.
+//! One runtime's memory: the state of its chunks, and everything that moves them.
 //!
-//! One lock guards the state and every change to the page table, so the two always agree. Only
-//! copying happens outside it, on chunks that are marked busy meanwhile. Whoever needs a busy chunk
-//! sleeps until the next wave of copies lands.
+//! | Part | Job |
+//! |---|---|
+//! | [`tables`] | What is known: chunk states, capacity, reservations and runs |
+//! | [`planner`] | From a job and the tables to the next action. It does nothing else |
+//! | [`executor`] | Owns the lock, and takes the planner's actions outside it |
+//! | [`fault`], [`reserve`], [`run`], [`housekeeper`] | Turn what happens into jobs |
+//! | [`allocation`], [`requests`] | The handles and calls that `uvm-runtime` uses |
 //!
-//! A fault goes from `service` to [`fault`], which decides where the chunk should be. A [`job`]
-//! brings it there, making room through [`evict`], and [`pages`] maps it.
+//! A fault goes from the service to [`fault`], which decides where the chunk should be, and from
+//! there to the [`executor`] and its [`planner`]. A prefetch starts in [`requests`] instead.
 
 mod allocation;
-mod budget;
-mod evict;
+mod executor;
 mod fault;
-mod job;
-mod loan;
-mod pages;
-mod pools;
-mod progress;
+mod housekeeper;
+#[cfg(all(test, feature = "loom"))]
+mod models;
+mod planner;
 mod requests;
+mod reserve;
+#[cfg(test)]
+mod rig;
 mod run;
 mod setup;
-mod state;
+mod tables;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fmt;
-use std::ops::{Deref, DerefMut, Range};
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
-
-pub use allocation::{Allocation, Piece, Placement};
-pub use loan::{Borrower, Loan};
-pub use requests::{Hold, Prefetch};
-pub use run::Run;
-
-use self::state::ChunkState;
-use crate::advice::HintMap;
-use crate::device::Memory;
-use crate::journal::Journal;
-use crate::pages::{Fault, PageTable};
-use crate::policy::ReadAheadPolicy;
-use crate::space::Space;
-use crate::sys::thread::{die, forked};
+pub use self::allocation::{Allocation, Piece, Placement};
+use self::executor::Executor;
+pub use self::requests::{Borrower, Hold, Loan, Prefetch};
+pub use self::run::Run;
+use self::tables::Tables;
+use crate::pages::Fault;
+use crate::space::{Owner, Space};
+use crate::sys::thread::forked;
 use crate::trace::Tracer;
-use crate::{Chunk, Counters, DeviceInfo, Location, Mover, Result, Span, ThreadId, fail};
+use crate::{Counters, DeviceInfo, Location, Mover, Result, ThreadId, fail};
 
 /// The memory manager of one runtime.
 pub struct Engine {
     space: &'static Space,
     mover: Mover,
-    pages: Arc<dyn PageTable>,
-    /// By [`Location::slot`].
-    memories: Vec<Box<dyn Memory>>,
     devices: Vec<DeviceInfo>,
-    /// The largest read-ahead window.
-    read_ahead: usize,
     policy_failures: Arc<AtomicU64>,
-    tracer: Tracer,
-    state: Mutex<State>,
-    /// Signalled when a chunk stops being busy, wanted, held or lent.
-    changed: Condvar,
-}
-
-struct State {
-    /// Managed allocations, by first chunk.
-    allocations: BTreeMap<Chunk, Span>,
-    /// Allocations that are being freed, once the copies in flight have landed.
-    dying: Vec<Span>,
-    /// Only the chunks that differ from an untouched one.
-    chunks: BTreeMap<Chunk, ChunkState>,
-    /// By [`Location::slot`], the chunks that are [exposed](ChunkState::exposed) there.
-    exposed: Vec<BTreeSet<Chunk>>,
-    hints: HintMap,
-    pools: Vec<pools::DevicePool>,
-    workers: HashMap<ThreadId, usize>,
-    read_ahead: Box<dyn ReadAheadPolicy>,
-    /// Busy chunks that a fault is waiting for. The fault goes next.
-    wanted: Vec<Chunk>,
-    /// Faults that wait for a loan to end.
-    deferred: Vec<Fault>,
-    /// How many there are, which mostly spares a launch from looking for them.
-    holds: usize,
-    loans: loan::Loans,
-    progress: progress::Progress,
-    journal: Journal,
+    executor: Arc<Executor>,
 }
 
 impl Engine {
@@ -109,28 +74,28 @@ impl Engine {
 
     /// What has happened so far.
     pub fn counters(&self) -> Counters {
-        let mut counters = self.lock().map(|engine| engine.journal.counters()).unwrap_or_default();
+        let mut counters = self.update(|tables| tables.journal.counters()).unwrap_or_default();
         counters.policy_failures = self.policy_failures.load(Ordering::Relaxed);
         counters
     }
 
     /// Where its events are recorded.
     pub fn tracer(&self) -> &Tracer {
-        &self.tracer
+        &self.executor.tracer
+    }
+
+    /// Says that the calling thread is not stuck on the chunks that it last faulted on.
+    pub fn note_progress(&self) {
+        // This is only a hint, so it is not worth waiting for.
+        self.executor.try_update(|tables| tables.progress.advanced(ThreadId::current()));
     }
 
     /// Fails unless `location` exists.
     pub fn check_location(&self, location: Location) -> Result<()> {
-        match location {
-            Location::Device(device) if device >= self.devices.len() => {
-                fail!(
-                    InvalidValue,
-                    "there is no {location}: the runtime has {}",
-                    self.devices.len()
-                )
-            }
-            _ => Ok(()),
+        if matches!(location, Location::Device(device) if device >= self.devices.len()) {
+            fail!(InvalidValue, "there is no {location}: the runtime has {}", self.devices.len());
         }
+        Ok(())
     }
 
     /// Fails in a forked child, where nothing of the engine may be used.
@@ -144,25 +109,12 @@ impl Engine {
         Ok(())
     }
 
-    fn lock(&self) -> Result<Locked<'_>> {
-        Self::check_process()?;
-        let mut locked = Locked::new(self, self.state.lock());
-        locked.settle();
-        Ok(locked)
+    fn executor(&self) -> Result<&Executor> {
+        Self::check_process().map(|()| &*self.executor)
     }
 
-    /// The caller must [settle](Locked::settle) before it looks at any chunk.
-    fn try_lock_unsettled(&self) -> Option<Locked<'_>> {
-        Self::check_process().ok()?;
-        Some(Locked::new(self, self.state.try_lock()?))
-    }
-
-    fn memory(&self, location: Location) -> &dyn Memory {
-        &*self.memories[location.slot()]
-    }
-
-    fn is_mappable(&self, location: Location) -> bool {
-        self.memory(location).shape().mappable
+    fn update<R>(&self, change: impl FnOnce(&mut Tables) -> R) -> Result<R> {
+        Ok(self.executor()?.update(change))
     }
 }
 
@@ -172,117 +124,8 @@ impl fmt::Debug for Engine {
     }
 }
 
-/// An engine with its lock held. The methods that let go of it for a while say so.
-struct Locked<'a> {
-    engine: &'a Engine,
-    state: MutexGuard<'a, State>,
-    unwinding: bool,
-}
-
-impl<'a> Locked<'a> {
-    fn new(engine: &'a Engine, state: MutexGuard<'a, State>) -> Self {
-        Self { engine, state, unwinding: std::thread::panicking() }
+impl Owner for Executor {
+    fn serve(&self, fault: Fault) {
+        fault::serve(self, fault);
     }
-
-    /// Unlocks until the state has changed.
-    fn wait(&mut self) {
-        self.engine.changed.wait(&mut self.state);
-        self.settle();
-    }
-
-    fn announce(&self) {
-        self.engine.changed.notify_all();
-    }
-
-    fn unlocked<R>(&mut self, work: impl FnOnce() -> R) -> R {
-        let returned = MutexGuard::unlocked(&mut self.state, work);
-        self.settle();
-        returned
-    }
-}
-
-impl Drop for Locked<'_> {
-    fn drop(&mut self) {
-        // Chunks may be half moved or busy for good. Going on could lose writes or hang faults.
-        if std::thread::panicking() && !self.unwinding {
-            die("the migration engine panicked");
-        }
-    }
-}
-
-impl Deref for Locked<'_> {
-    type Target = State;
-
-    fn deref(&self) -> &State {
-        &self.state
-    }
-}
-
-impl DerefMut for Locked<'_> {
-    fn deref_mut(&mut self) -> &mut State {
-        &mut self.state
-    }
-}
-
-impl State {
-    /// The managed allocation that `chunk` belongs to.
-    fn allocation_of(&self, chunk: Chunk) -> Option<Span> {
-        let (_, &span) = self.allocations.range(..=chunk).next_back()?;
-        span.contains(chunk).then_some(span)
-    }
-
-    /// The same, unless it is being freed. Nothing may start to move a chunk that has none.
-    fn live_allocation_of(&self, chunk: Chunk) -> Option<Span> {
-        self.allocation_of(chunk).filter(|span| !self.dying.contains(span))
-    }
-
-    fn chunk(&self, chunk: Chunk) -> &ChunkState {
-        self.chunks.get(&chunk).unwrap_or(&ChunkState::UNTOUCHED)
-    }
-
-    /// The chunks of `span` that are not simply untouched.
-    fn chunks_in(&self, span: Span) -> impl Iterator<Item = (Chunk, &ChunkState)> {
-        self.chunks.range(span.range()).map(|(&chunk, state)| (chunk, state))
-    }
-
-    /// Changes a chunk's state, and keeps the indexes true.
-    fn update<R>(&mut self, chunk: Chunk, change: impl FnOnce(&mut ChunkState) -> R) -> R {
-        let state = self.chunks.entry(chunk).or_insert(ChunkState::UNTOUCHED);
-        let result = reindexing(&mut self.exposed, chunk, state, change);
-        if state.is_untouched() {
-            self.chunks.remove(&chunk);
-        }
-        result
-    }
-
-    /// The same for every chunk of `span`, in no particular order, without looking each one up.
-    fn update_all(&mut self, span: Span, mut change: impl FnMut(Chunk, &mut ChunkState)) {
-        let (mut next, mut gaps, mut emptied) = (span.start(), Vec::new(), Vec::new());
-        for (&chunk, state) in self.chunks.range_mut(span.range()) {
-            gaps.extend((next < chunk).then(|| Span::from(next..chunk)));
-            next = chunk.after(1);
-            reindexing(&mut self.exposed, chunk, state, |state| change(chunk, state));
-            emptied.extend(state.is_untouched().then_some(chunk));
-        }
-        emptied.iter().for_each(|chunk| _ = self.chunks.remove(chunk));
-        for chunk in gaps.into_iter().chain([Span::from(next..span.end())]).flat_map(Span::iter) {
-            self.update(chunk, |state| change(chunk, state));
-        }
-    }
-}
-
-fn reindexing<R>(
-    exposed: &mut [BTreeSet<Chunk>],
-    chunk: Chunk,
-    state: &mut ChunkState,
-    change: impl FnOnce(&mut ChunkState) -> R,
-) -> R {
-    let before = state.exposed();
-    let result = change(state);
-    let after = state.exposed();
-    if before != after {
-        before.map(|place| exposed[place.slot()].remove(&chunk));
-        after.map(|place| exposed[place.slot()].insert(chunk));
-    }
-    result
 }

@@ -1,17 +1,16 @@
-//! What programs ask of their memory: prefetch, hold, discard, advise and query.
-
-#![allow(unsafe_code)]
+//! What programs ask of their memory: prefetch, hold, lend, discard, advise and query.
 
 use std::sync::Arc;
 
 use rangemap::RangeSet;
 
-use super::job::Leg;
-use super::state::Cause;
-use super::{Engine, Locked, Piece};
-use crate::trace::Caller;
-use crate::trace::record::{Entry, Event};
-use crate::{Access, Advice, Chunk, Location, RangeInfo, Residency, Result, Span, ThreadId, fail};
+use super::planner::{Aim, Cause, Leg};
+use super::reserve::{self, Application};
+use super::tables::reservations::Ticket;
+use super::{Engine, Piece, run};
+use crate::trace::record::{Entry, Event, Use};
+use crate::trace::{self, Caller};
+use crate::{Access, Advice, Location, RangeInfo, Residency, Result, Span, ThreadId, fail};
 
 /// Keeps a batch's line in a trace short enough to read.
 const MOST_TRACED_ENTRIES: usize = 100_000;
@@ -46,7 +45,7 @@ impl Engine {
         });
         let entries: Vec<_> = checked.collect::<Result<_>>()?;
         let mut taken = RangeSet::new();
-        let mut spans = vec![Vec::new(); self.memories.len()];
+        let mut spans = vec![Vec::new(); self.devices.len() + 1];
         for (piece, location) in entries.iter().rev().filter(|(piece, _)| !piece.span().is_empty())
         {
             let range = piece.span().range();
@@ -55,15 +54,67 @@ impl Engine {
             taken.insert(range);
         }
         let leg = |(slot, spans): (usize, Vec<Span>)| {
-            Leg::new(Location::from_slot(slot), Access::Read, spans.into_iter().rev())
+            Leg::new(Aim::Bring(Location::from_slot(slot), Access::Read), spans.into_iter().rev())
         };
-        let legs =
-            spans.into_iter().enumerate().map(leg).filter(|leg| !leg.chunks.is_empty()).collect();
+        let legs = spans.into_iter().enumerate().map(leg).filter(|leg| !leg.is_done()).collect();
         let pieces = entries.into_iter().map(|(piece, _)| piece).collect();
         let prefetch =
-            Prefetch { engine: Arc::clone(self), legs, pieces, caller: self.tracer.caller() };
-        prefetch.check_memory(&self.lock()?).map(|()| prefetch)
+            Prefetch { engine: Arc::clone(self), legs, pieces, caller: self.tracer().caller() };
+        self.executor()?.check_memory(&prefetch.legs).map_err(|error| error.context("prefetch"))?;
+        self.update(|tables| {
+            for (span, to) in prefetch.entries() {
+                tables.hints.update(span, |hints| hints.last_prefetch = Some(to));
+            }
+        })?;
+        Ok(prefetch)
     }
+
+    /// Brings `pieces` to `device` and keeps them there. It waits for other loans to leave room.
+    #[track_caller]
+    pub fn lend(
+        self: &Arc<Self>,
+        device: usize,
+        pieces: Vec<(Piece, Access)>,
+        borrower: Borrower,
+    ) -> Result<Loan> {
+        let (device, site) = (Location::Device(device), std::panic::Location::caller());
+        self.check_location(device)?;
+        pieces.iter().try_for_each(|(piece, _)| piece.check_owner(self))?;
+        let _traced = self.tracer().begin(self.tracer().caller(), |request, thread, site| {
+            let ranges = pieces.iter().map(Use::of).collect();
+            Event::Loan { request, thread, site, device: device.into(), ranges }
+        });
+        let (thread, kept) = match borrower {
+            Borrower::Caller => (ThreadId::current(), Some(trace::caller_or(site))),
+            Borrower::WorkOf(thread) => (thread, None),
+        };
+        let ticket = reserve::lend(
+            self.executor()?,
+            Application { device, ranges: spans(&pieces), thread, kept },
+        )?;
+        Ok(Loan { engine: Arc::clone(self), ticket, _pieces: pieces })
+    }
+
+    /// Lends `pieces`, which are this engine's, to work that the calling thread submits to a GPU,
+    /// if there is nothing to wait for, move, check or trace, and nobody to overtake.
+    pub fn lend_if_ready(
+        self: &Arc<Self>,
+        device: usize,
+        pieces: &[(Piece, Access)],
+    ) -> Option<Loan> {
+        let (device, executor) = (Location::Device(device), self.executor().ok()?);
+        if self.tracer().is_on() || executor.hardware.table(device).is_checked() {
+            return None;
+        }
+        let application =
+            Application { device, ranges: spans(pieces), thread: ThreadId::current(), kept: None };
+        let ticket = reserve::lend_if_ready(executor, application)?;
+        Some(Loan { engine: Arc::clone(self), ticket, _pieces: pieces.to_vec() })
+    }
+}
+
+fn spans(pieces: &[(Piece, Access)]) -> Vec<(Span, Access)> {
+    pieces.iter().map(|(piece, access)| (piece.span(), *access)).collect()
 }
 
 impl Prefetch {
@@ -74,104 +125,99 @@ impl Prefetch {
 
     /// Moves the chunks. Held and lent ones stay, as do those that a full device has no room for.
     pub fn run(&self) -> Result<()> {
-        let _traced = self.engine.tracer.begin(self.caller.clone(), |request, thread, site| {
-            let entries = self.legs.iter().flat_map(|leg| {
-                leg.chunks.iter().map(|chunks| Entry::new(chunks.clone().into(), leg.to))
-            });
-            Event::Batch {
-                request,
-                thread,
-                site,
-                entries: entries.take(MOST_TRACED_ENTRIES).collect(),
-            }
+        let _traced = self.engine.tracer().begin(self.caller.clone(), |request, thread, site| {
+            let entries =
+                self.entries().take(MOST_TRACED_ENTRIES).map(|(span, to)| Entry::new(span, to));
+            Event::Batch { request, thread, site, entries: entries.collect() }
         });
-        let mut engine = self.engine.lock()?;
-        engine.observe_pause();
-        self.check_memory(&engine)?;
-        for leg in &self.legs {
-            for range in leg.chunks.iter() {
-                engine
-                    .hints
-                    .update(range.clone().into(), |hints| hints.last_prefetch = Some(leg.to));
-            }
-        }
-        engine.bring(Cause::Prefetch, self.legs.clone()).map_err(|error| error.context("prefetch"))
+        let executor = self.engine.executor()?;
+        executor.allow_head_start();
+        let checked = executor.check_memory(&self.legs);
+        let moved = checked.and_then(|()| executor.run(Cause::Prefetch, |_| self.legs.clone()));
+        moved.map_err(|error| error.context("prefetch"))
     }
 
-    fn check_memory(&self, engine: &Locked<'_>) -> Result<()> {
-        let wishes = self.legs.iter().map(|leg| (leg.to, &leg.chunks));
-        engine.check_memory(wishes).map_err(|error| error.context("prefetch"))
+    fn entries(&self) -> impl Iterator<Item = (Span, Location)> {
+        let ranges =
+            self.legs.iter().flat_map(|leg| leg.chunks.iter().map(move |range| (range, leg)));
+        ranges.filter_map(|(range, leg)| Some((range.clone().into(), leg.destination()?)))
+    }
+}
+
+/// On whose behalf a loan is made, which decides what it can safely wait for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Borrower {
+    /// The calling thread, which ends the loan when it chooses.
+    Caller,
+    /// Work that this thread submitted, and that ends by itself.
+    WorkOf(ThreadId),
+}
+
+/// Keeps pieces on a device until dropped.
+#[derive(Debug)]
+pub struct Loan {
+    engine: Arc<Engine>,
+    ticket: Ticket,
+    _pieces: Vec<(Piece, Access)>,
+}
+
+impl Loan {
+    /// Says that the loan will now end by itself, so that its thread may wait for it.
+    pub fn disown(&mut self) {
+        _ = self.engine.update(|tables| tables.reservations.disown(self.ticket));
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        _ = self.engine.executor().map(|executor| reserve::end(executor, self.ticket));
     }
 }
 
 /// Keeps a piece mapped on the host, writable and the only copy, until dropped.
 #[derive(Debug)]
-pub struct Hold(Piece);
+pub struct Hold(Piece, Ticket);
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        if let Ok(mut engine) = self.0.engine().lock() {
-            engine.update_all(self.0.span(), |_, state| state.holds -= 1);
-            engine.holds -= 1;
-            engine.announce();
-        }
+        _ = self.0.engine().executor().map(|executor| reserve::end(executor, self.1));
     }
 }
 
 impl Piece {
-    /// Brings the piece to the host and keeps it there. Waits for any loan of it to end.
+    /// Brings the piece to the host and keeps it there. It waits for any loan of the piece to end.
     #[track_caller]
     pub fn hold(&self) -> Result<Hold> {
-        let tracer = &self.engine().tracer;
+        let tracer = self.engine().tracer();
         let _traced = tracer.begin(tracer.caller(), |request, thread, site| {
             let (address, bytes) = (self.addresses().start as u64, self.addresses().len() as u64);
             Event::Hold { request, thread, site, address, bytes }
         });
-        let leg = Leg::new(Location::Host, Access::Write, [self.span()]);
-        let mut engine = self.engine().lock()?;
-        let thread = ThreadId::current();
-        engine.progress.advanced(thread);
-        engine.wait_for_loans(self.span(), thread).map_err(|error| error.context("hold"))?;
-        engine.check_memory([(leg.to, &leg.chunks)]).map_err(|error| error.context("hold"))?;
-        engine.update_all(self.span(), |_, state| state.holds += 1);
-        engine.holds += 1;
-        let brought = engine.bring(Cause::Hold, vec![leg]);
-        engine.announce();
-        drop(engine);
-        let hold = Hold(self.clone());
-        brought.map(|()| hold).map_err(|error| error.context("hold"))
+        let held = reserve::hold(self.engine().executor()?, self.span(), ThreadId::current());
+        held.map(|ticket| Hold(self.clone(), ticket)).map_err(|error| error.context("hold"))
     }
 
     /// Fails if a discard of the piece would always be refused or, if it is for `now`, at present.
     pub fn check_discard(&self, now: bool) -> Result<()> {
-        let unheld = || self.engine().lock()?.check_unheld(self.span_inside());
-        let checked = self.check_managed().and_then(|()| if now { unheld() } else { Ok(()) });
-        checked.map_err(|error| error.context("discard"))
+        self.check_managed().map_err(|error| error.context("discard"))?;
+        let span = Span::inside(self.addresses());
+        if now && self.engine().update(|tables| tables.reservations.holds_any(span))? {
+            fail!(InvalidOperation, "discard: part of the range is held: release the hold first");
+        }
+        Ok(())
     }
 
     /// Frees the frames of the chunks that lie wholly inside the piece, so that they read as zero.
-    /// Waits for loans of them, unless `asker` has yet to end one.
+    /// It waits for loans of them, unless `asker` has yet to end one.
     ///
     /// # Safety
     ///
     /// This writes to the piece, so nothing else may be using it.
+    #[allow(unsafe_code)]
     pub unsafe fn discard(&self, asker: ThreadId) -> Result<()> {
-        self.check_managed().map_err(|error| error.context("discard"))?;
-        let span = self.span_inside();
-        let mut engine = self.engine().lock()?;
-        loop {
-            let free = engine.wait_for_loans(span, asker).and_then(|()| engine.check_unheld(span));
-            free.map_err(|error| error.context("discard"))?;
-            if engine.chunks_in(span).all(|(_, state)| !state.busy) {
-                break;
-            }
-            engine.wait();
-        }
-        let chunks: Vec<Chunk> = engine.chunks_in(span).map(|(chunk, _)| chunk).collect();
-        // SAFETY: passed on to the caller.
-        unsafe { engine.erase(&chunks) };
-        engine.announce();
-        Ok(())
+        let discard =
+            |()| reserve::discard(self.engine().executor()?, Span::inside(self.addresses()), asker);
+        self.check_managed().and_then(discard).map_err(|error| error.context("discard"))
     }
 
     /// Records `advice` for every chunk that the piece overlaps.
@@ -185,10 +231,16 @@ impl Piece {
         };
         let checked = self.check_managed().and(self.engine().check_location(named));
         checked.map_err(|error| error.context("advise"))?;
-        let mut engine = self.engine().lock()?;
-        engine.hints.update(self.span(), |hints| hints.apply(advice));
+        let (executor, span) = (self.engine().executor()?, self.span());
+        executor.update(|tables| tables.hints.update(span, |hints| hints.apply(advice)));
         if advice == Advice::UnsetReadMostly {
-            engine.collapse_all(self.span());
+            // Chunks that are in use or pinned keep their copies until they next move.
+            _ = executor.run(Cause::Upkeep, |tables| {
+                let duplicated =
+                    tables.chunks.within(span).filter(|(_, state)| state.is_duplicated());
+                vec![Leg::new(Aim::Collapse, duplicated.map(|(chunk, _)| chunk))]
+            });
+            run::park_idle_devices(executor);
         }
         Ok(())
     }
@@ -197,49 +249,15 @@ impl Piece {
     pub fn query(&self) -> Result<RangeInfo> {
         let span = Span::covering(self.addresses());
         if self.check_managed().is_err() {
-            let chunks = vec![Residency::of([Location::Host].into_iter()); span.len()];
+            let chunks = vec![Residency::NOWHERE.with(Location::Host, true); span.len()];
             return Ok(RangeInfo { force_host: true, chunks, ..RangeInfo::default() });
         }
-        let mut chunks = vec![Residency::default(); span.len()];
-        let engine = self.engine().lock()?;
-        for (chunk, state) in engine.chunks_in(span) {
-            chunks[Span::from(span.start()..chunk).len()] = state.residency();
-        }
-        Ok(engine.hints.describe(span, chunks))
-    }
-
-    fn span_inside(&self) -> Span {
-        Span::inside(self.addresses())
-    }
-}
-
-impl Locked<'_> {
-    pub(super) fn check_unheld(&self, span: Span) -> Result<()> {
-        if self.holds == 0 {
-            return Ok(());
-        }
-        match self.chunks_in(span).find(|(_, state)| state.holds > 0) {
-            Some((chunk, _)) => {
-                fail!(InvalidOperation, "the chunk at {chunk:?} is held: release the hold first")
+        let mut chunks = vec![Residency::NOWHERE; span.len()];
+        self.engine().update(|tables| {
+            for (chunk, state) in tables.chunks.within(span) {
+                chunks[Span::from(span.start()..chunk).len()] = state.residency();
             }
-            None => Ok(()),
-        }
-    }
-
-    /// Leaves one copy of each chunk of `span`. Those in use keep theirs until they next move.
-    fn collapse_all(&mut self, span: Span) {
-        let idle = self.chunks_in(span).filter(|(_, state)| {
-            state.is_duplicated() && !state.busy && state.borrower().is_none()
-        });
-        for chunk in idle.map(|(chunk, _)| chunk).collect::<Vec<_>>() {
-            let state = self.chunk(chunk);
-            let preferred =
-                self.hints.get(chunk).preferred().filter(|&at| state.frame(at).is_some());
-            if let Some(kept) = preferred.or(state.copies().next().map(|(location, _)| location)) {
-                // A copy that is pinned stays, protected, which is still right.
-                _ = self.collapse(chunk, kept);
-            }
-        }
-        self.park_idle_devices();
+            tables.hints.describe(span, chunks)
+        })
     }
 }

@@ -1,19 +1,23 @@
 //! Making the right touches fault on a device whose threads share the host's page table.
 //!
-//! When a run starts, the host's chunks are parked, so that the device's touches fault. When the
-//! last run ends, the device's are parked, so that the host's do. Both cost time only for what was
-//! touched in between.
+//! A mapped chunk can be used by every thread. So before a kernel starts, the chunks that its device
+//! has no copy of are parked, and when the last run ends, so are those that the host has no copy
+//! of. Both cost time only for what was touched in between.
 
 use std::sync::Arc;
 
 use super::Engine;
-use crate::{Chunk, Location, Span, ThreadId};
+use super::executor::Executor;
+use super::planner::{Aim, Cause, Leg};
+use super::tables::Tables;
+use crate::policy::News;
+use crate::{Chunk, Location, Residency, Span, ThreadId};
 
 /// While this lives, the device's workers count as the device and its chunks may stay mapped.
 #[derive(Debug)]
 pub struct Run {
     engine: Arc<Engine>,
-    device: usize,
+    device: Location,
 }
 
 /// Takes a thread off a device's roll when dropped.
@@ -23,82 +27,81 @@ impl Engine {
     /// Makes the calling thread a worker of `device`, until the result is dropped.
     pub fn enlist(self: &Arc<Self>, device: usize) -> impl Drop + use<> {
         let thread = ThreadId::current();
-        if let Ok(mut engine) = self.lock() {
-            engine.workers.insert(thread, device);
-        }
+        _ = self.update(|tables| tables.runs.enlist(thread, Location::Device(device)));
         Enlisted(Arc::clone(self), thread)
     }
 
     /// Starts a run on `device`. Each kernel in it is announced with [`Run::prepare`].
     pub fn start_run(self: &Arc<Self>, device: usize) -> Run {
-        if let Ok(mut engine) = self.lock() {
-            engine.pools[device].runs += 1;
-        }
+        let device = Location::Device(device);
+        _ = self.update(|tables| tables.runs.start(device));
         Run { engine: Arc::clone(self), device }
-    }
-
-    /// Says that the calling thread is not stuck on the chunks that it last faulted on.
-    pub fn note_progress(&self) {
-        // Only a hint, so it is not worth waiting for.
-        if let Some(mut state) = self.state.try_lock() {
-            state.progress.advanced(ThreadId::current());
-        }
     }
 }
 
 impl Run {
-    /// Parks the host's chunks, only those of `arguments` if `narrow`, and maps the chunks of
-    /// `arguments` that the device already has.
-    ///
-    /// Failures are ignored: a chunk left mapped is reached in place, and one left parked faults.
+    /// Makes the device fault on the host's chunks, or if `narrow` on those of `arguments`, and maps
+    /// the chunks of `arguments` that the device already has.
     pub fn prepare(&mut self, arguments: &[Span], narrow: bool) {
-        let Ok(mut engine) = self.engine.lock() else { return };
-        let side = Location::Device(self.device);
-        engine.observe_pause();
-
-        let pool = &mut engine.pools[self.device];
-        if pool.runs == 1 {
-            pool.epoch += 1;
-            pool.guard.iter_mut().for_each(|guard| guard.next_run());
+        if let Ok(executor) = self.engine.executor() {
+            prepare(executor, self.device, arguments, narrow);
         }
-        if arguments.iter().map(|span| span.len()).sum::<usize>() <= pool.budget.capacity() {
-            arguments.iter().for_each(|&span| pool.policy.used(span));
-        }
-
-        let everything = [self.engine.space.span()];
-        let on_host = &engine.exposed[Location::Host.slot()];
-        let covered = if narrow { arguments } else { &everything };
-        let mut mapped: Vec<Chunk> =
-            covered.iter().flat_map(|span| on_host.range(span.range())).copied().collect();
-        mapped.retain(|&chunk| !engine.hints.get(chunk).leaves_in_place(side, Location::Host));
-        engine.park(mapped);
-        engine.park_idle_devices();
-
-        let named = arguments.iter().flat_map(|&span| engine.chunks_in(span));
-        let ready =
-            named.filter(|(_, state)| state.frame(side).is_some() && state.is_parked_and_free());
-        let mut ready: Vec<Chunk> = ready.map(|(chunk, _)| chunk).collect();
-        ready.sort_unstable();
-        ready.dedup();
-        _ = engine.map(side, &ready);
     }
+}
+
+/// Failures are ignored: a chunk left mapped is reached in place, and one left parked faults.
+pub(super) fn prepare(executor: &Executor, device: Location, arguments: &[Span], narrow: bool) {
+    executor.allow_head_start();
+    _ = executor.run(Cause::Upkeep, |tables| {
+        let alone = tables.runs.next_kernel(device);
+        let guard = tables.device_mut(device).and_then(|device| device.guard.as_mut());
+        guard.filter(|_| alone).into_iter().for_each(|guard| guard.next_run());
+        if arguments.iter().map(|span| span.len()).sum::<usize>()
+            <= tables.ledger(device).capacity()
+        {
+            tables.outbox.news.extend(arguments.iter().map(|&span| (device, News::Used(span))));
+        }
+
+        let foreign =
+            |copies: Residency| copies.contains(Location::Host) && !copies.contains(device);
+        let covered = if narrow { arguments } else { &[Span::EVERYTHING] };
+        let on_host = covered.iter().flat_map(|&span| tables.chunks.mapped(span, foreign));
+        let unadvised =
+            |&chunk: &Chunk| !tables.hints.get(chunk).leaves_in_place(device, Location::Host);
+        let named = arguments.iter().flat_map(|&span| tables.chunks.within(span));
+        let parked =
+            named.filter(|(_, state)| state.mapping.is_none() && state.frame(device).is_some());
+        vec![
+            Leg::new(Aim::Park, on_host.filter(unadvised).chain(of_idle_devices(tables))),
+            Leg::new(Aim::Map(device), parked.map(|(chunk, _)| chunk)),
+        ]
+    });
+}
+
+/// Parks the chunks that have copies only on devices which are not running.
+pub(super) fn park_idle_devices(executor: &Executor) {
+    // A chunk that will not move is reached in place, which is just as right.
+    _ = executor.run(Cause::Upkeep, |tables| vec![Leg::new(Aim::Park, of_idle_devices(tables))]);
+}
+
+fn of_idle_devices(tables: &Tables) -> impl Iterator<Item = Chunk> {
+    tables.chunks.mapped(Span::EVERYTHING, |copies| tables.runs.are_idle(copies))
 }
 
 impl Drop for Run {
     fn drop(&mut self) {
-        let Ok(mut engine) = self.engine.lock() else { return };
-        let pool = &mut engine.pools[self.device];
-        pool.runs -= 1;
-        pool.epoch += u64::from(pool.runs == 0);
-        engine.park_idle_devices();
+        if let Ok(executor) = self.engine.executor() {
+            executor.update(|tables| tables.runs.end(self.device));
+            park_idle_devices(executor);
+        }
     }
 }
 
 impl Drop for Enlisted {
     fn drop(&mut self) {
-        if let Ok(mut engine) = self.0.lock() {
-            engine.workers.remove(&self.1);
-            engine.progress.advanced(self.1);
-        }
+        _ = self.0.update(|tables| {
+            tables.runs.dismiss(self.1);
+            tables.progress.advanced(self.1);
+        });
     }
 }

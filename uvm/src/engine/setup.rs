@@ -1,20 +1,20 @@
 //! Building an engine from its configuration.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use parking_lot::{Condvar, Mutex};
-
-use super::pools::DevicePool;
-use super::{Engine, State};
+use super::executor::Executor;
+use super::tables::{DeviceTables, Ledger, Tables};
+use super::{Engine, housekeeper};
 use crate::chunk::MAX_DEVICES;
-use crate::device::cuda::Gpu;
 use crate::device::frames::Frames;
-use crate::device::{Memory, capacity_in_chunks};
+use crate::device::lanes::Lanes;
+use crate::device::{Hardware, Place, capacity_in_chunks, cuda};
 use crate::gang::Gang;
 use crate::journal::Journal;
-use crate::policy::{Adaptive, EvictionPolicy, Fifo, Isolated, ReadAheadPolicy, Sequential};
+use crate::policy::{
+    Adaptive, Advisers, EvictionPolicy, Fifo, Isolated, ReadAheadPolicy, Sequential,
+};
 use crate::space::{Space, SpaceConfig};
 use crate::trace::Tracer;
 use crate::{
@@ -46,86 +46,79 @@ impl Engine {
         let (pages, mover) = space.page_table(wanted_mover(&config)?, Arc::clone(&lanes))?;
         let frames = |reserve| Frames::new(Arc::clone(&pages), Arc::clone(&lanes), reserve);
 
-        let (mut devices, mut pinner) = (Vec::new(), None);
-        let mut memories: Vec<Box<dyn Memory>> = Vec::new();
+        let link = Arc::new(Lanes(Arc::clone(&lanes)));
+        let on_cpu = |frames| Place { pool: Arc::new(frames), link: link.clone(), table: None };
+
+        let (mut devices, mut places, mut pinner) = (Vec::new(), Vec::new(), None);
         for device in &config.devices {
-            match device {
+            let (info, place) = match device {
                 DeviceConfig::Threads(device) => {
-                    devices.push(describe_threads(device)?);
-                    memories.push(Box::new(frames(usize::MAX)));
+                    (describe_threads(device)?, on_cpu(frames(usize::MAX)))
                 }
                 DeviceConfig::Cuda(device) => {
-                    let (gpu, info) = Gpu::open(device)?;
-                    pinner = Some(gpu.pinner());
-                    devices.push(info);
-                    memories.push(Box::new(gpu));
+                    let (info, place, pins) = cuda::open(device)?;
+                    pinner = Some(pins);
+                    (info, place)
                 }
-            }
+            };
+            devices.push(info);
+            places.push(place);
         }
-        // Enough to take back all that the devices hold without waiting for fresh pages.
+        // The default is enough to take back all that the devices hold without waiting for fresh pages.
         let reserve = config.warm_reserve.unwrap_or_else(|| {
             let capacity =
                 devices.iter().fold(0, |sum, device| device.capacity.saturating_add(sum));
             capacity.min(machine::available_memory() / 4)
         });
         let host = pinner.into_iter().try_fold(frames(reserve / CHUNK_SIZE), Frames::pinned_by)?;
-        memories.insert(0, Box::new(host));
+        places.insert(0, on_cpu(host));
+        let hardware = Hardware { pages, places };
+        let gpu = hardware.gpu().map(|(gpu, _)| gpu);
 
         let policy_failures = Arc::default();
-        let mut state = State::new(&mut config, &devices, &policy_failures)?;
+        let advisers = advisers(&mut config, &devices, &policy_failures)?;
         let tracer = Tracer::new(&config, &devices)?;
-        state.journal = Journal::new(tracer.clone());
-        Ok(Arc::new(Self {
-            space,
-            mover,
-            read_ahead: config.read_ahead.unwrap_or((16 * lanes.size()).clamp(64, 256)),
-            pages,
-            memories,
-            devices,
-            policy_failures,
-            tracer,
-            state: Mutex::new(state),
-            changed: Condvar::new(),
-        }))
+        let device_tables = |device: &DeviceInfo| {
+            let extent = (device.kind == DeviceKind::Cuda).then_some(device.extent / CHUNK_SIZE);
+            DeviceTables::new(
+                Ledger::new(device.capacity / CHUNK_SIZE, extent),
+                config.thrash_guard.unwrap_or(true),
+            )
+        };
+        let tables = Tables::new(
+            devices.iter().map(device_tables).collect(),
+            gpu,
+            Journal::new(tracer.clone()),
+        );
+        let read_ahead = config.read_ahead.unwrap_or((16 * lanes.size()).clamp(64, 256));
+        let (bell, rings) = crossbeam::channel::bounded(1);
+        let executor =
+            Arc::new(Executor::new(tables, hardware, advisers, tracer, read_ahead, bell));
+        gpu.map(|gpu| housekeeper::start(Arc::downgrade(&executor), gpu, rings)).transpose()?;
+        Ok(Arc::new(Self { space, mover, devices, policy_failures, executor }))
     }
 }
 
-impl State {
-    fn new(config: &mut Config, devices: &[DeviceInfo], failures: &Arc<AtomicU64>) -> Result<Self> {
-        let pool = |device: &DeviceInfo| {
-            let capacity = device.capacity / CHUNK_SIZE;
-            let faulting = if device.kind == DeviceKind::Threads { device.workers } else { 0 };
-            let policy: Box<dyn EvictionPolicy> = match (&config.custom_eviction, config.eviction) {
-                (Some(custom), _) => {
-                    Box::new(Isolated::new(custom(capacity), Arc::clone(failures))?)
-                }
-                (None, Eviction::Adaptive) => Box::new(Adaptive::new(capacity, faulting)),
-                (None, Eviction::Fifo) => Box::new(Fifo::default()),
-            };
-            Ok(DevicePool::new(capacity, policy, config.thrash_guard.unwrap_or(true)))
-        };
-        let pools = devices.iter().map(pool).collect::<Result<_>>()?;
-        let read_ahead: Box<dyn ReadAheadPolicy> = match config.custom_read_ahead.take() {
-            Some(custom) => Box::new(Isolated::new(custom, Arc::clone(failures))?),
-            None => Box::new(Sequential::default()),
-        };
-        Ok(Self {
-            allocations: BTreeMap::new(),
-            dying: Vec::new(),
-            chunks: BTreeMap::new(),
-            exposed: vec![BTreeSet::new(); devices.len() + 1],
-            hints: Default::default(),
-            pools,
-            workers: HashMap::new(),
-            read_ahead,
-            wanted: Vec::new(),
-            deferred: Vec::new(),
-            holds: 0,
-            loans: Default::default(),
-            progress: Default::default(),
-            journal: Default::default(),
+fn advisers(
+    config: &mut Config,
+    devices: &[DeviceInfo],
+    failures: &Arc<AtomicU64>,
+) -> Result<Advisers> {
+    let eviction = |device: &DeviceInfo| -> Result<Box<dyn EvictionPolicy>> {
+        let capacity = device.capacity / CHUNK_SIZE;
+        let faulting = if device.kind == DeviceKind::Threads { device.workers } else { 0 };
+        Ok(match (&config.custom_eviction, config.eviction) {
+            (Some(custom), _) => Box::new(Isolated::new(custom(capacity), Arc::clone(failures))?),
+            (None, Eviction::Adaptive) => Box::new(Adaptive::new(capacity, faulting)),
+            (None, Eviction::Fifo) => Box::new(Fifo::default()),
         })
-    }
+    };
+    let eviction = devices.iter().map(eviction).collect::<Result<_>>()?;
+    let read_ahead: Box<dyn ReadAheadPolicy> = match config.custom_read_ahead.take() {
+        Some(custom) => Box::new(Isolated::new(custom, Arc::clone(failures))?),
+        None => Box::new(Sequential::default()),
+    };
+    Ok(Advisers::new(eviction, read_ahead))
 }
 
 fn wanted_mover(config: &Config) -> Result<Option<Mover>> {

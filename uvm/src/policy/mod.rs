@@ -5,12 +5,14 @@
 //! touch managed memory: it is then passed over, and the fault goes on without it.
 
 mod adaptive;
+mod advisers;
 mod fifo;
 mod isolated;
 mod sequential;
 mod thrash;
 
 pub(crate) use adaptive::Adaptive;
+pub(crate) use advisers::{Advisers, News};
 pub(crate) use fifo::Fifo;
 pub(crate) use isolated::Isolated;
 pub(crate) use sequential::Sequential;

@@ -35,8 +35,8 @@ thread_local! {
     static REQUEST: Cell<u64> = const { Cell::new(0) };
 }
 
-/// Whether any runtime of this process is being traced. While none is, there is no point in
-/// working out a [`Caller`].
+/// Whether any runtime of this process is being traced. While none is, only a loan needs its
+/// [`Caller`].
 #[inline]
 pub fn is_enabled() -> bool {
     TRACED.load(Ordering::Relaxed) > 0
@@ -55,8 +55,35 @@ pub fn with_caller<R>(caller: Caller, body: impl FnOnce() -> R) -> R {
     }
     // A C program may call from its exit handlers, when thread-locals are gone.
     let swap = || Restore(CALLER.try_with(|known| known.replace(Some(caller))).unwrap_or(None));
-    let _restore = is_enabled().then(swap);
+    let _restore = swap();
     body()
+}
+
+/// The caller that [`with_caller`] has named, or else `site`.
+pub(crate) fn caller_or(site: &panic::Location<'_>) -> Caller {
+    let named = CALLER.try_with(|caller| caller.borrow().clone()).unwrap_or(None);
+    named.unwrap_or_else(|| Caller::Source { file: site.file().into(), line: site.line() })
+}
+
+/// Shows the file and line. For an address those are looked up in the debug information, and without
+/// any the address is shown, with its function's name if that is known.
+impl fmt::Display for Caller {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let address = match self {
+            Self::Source { file, line } => return write!(f, "{file}:{line}"),
+            Self::Address(address) => *address,
+        };
+        let mut found = None;
+        backtrace::resolve(std::ptr::without_provenance_mut(address), |symbol| {
+            let line = symbol.filename().zip(symbol.lineno());
+            let line = line.map(|(file, line)| format!("{}:{line}", file.display()));
+            found = found
+                .take()
+                .or(line)
+                .or(symbol.name().map(|name| format!("{address:#x} in {name}")));
+        });
+        f.write_str(&found.unwrap_or_else(|| format!("{address:#x}")))
+    }
 }
 
 /// The number of the request that this thread has open, or 0.
@@ -182,11 +209,11 @@ impl Recorder {
     }
 
     fn caller_or(&self, site: &panic::Location<'_>) -> Caller {
-        let named = CALLER.try_with(|caller| caller.borrow().clone()).unwrap_or(None);
-        if let Some(Caller::Address(address)) = named {
+        let caller = caller_or(site);
+        if let Caller::Address(address) = caller {
             self.code.cover(address as u64, |module| self.record(module));
         }
-        named.unwrap_or_else(|| Caller::Source { file: site.file().into(), line: site.line() })
+        caller
     }
 }
 

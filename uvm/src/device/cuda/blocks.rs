@@ -22,12 +22,12 @@ fn location(context: &Context) -> cu::CUmemLocation {
 
 /// Addresses that are reserved on the GPU, until this is dropped.
 #[derive(Debug)]
-pub(super) struct Reservation {
+pub(super) struct Addresses {
     context: &'static Context,
     span: Span,
 }
 
-impl Reservation {
+impl Addresses {
     /// Reserves `chunks` chunks wherever the driver likes.
     pub(super) fn anywhere(context: &'static Context, chunks: usize) -> Result<Self> {
         Self::near(context, 0, chunks)
@@ -36,8 +36,8 @@ impl Reservation {
     /// Reserves `span`, where the CPU has nothing mapped.
     pub(super) fn at(context: &'static Context, span: Span) -> Result<Self> {
         let attempt = || Self::near(context, address(span), span.len());
-        if let Some(reservation) = Some(attempt()?).filter(|offer| offer.span == span) {
-            return Ok(reservation);
+        if let Some(addresses) = Some(attempt()?).filter(|offer| offer.span == span) {
+            return Ok(addresses);
         }
         // The driver read the process's mappings when it started, perhaps with the whole space
         // among them, and reads them again only when it finds no room.
@@ -69,7 +69,7 @@ impl Reservation {
     }
 }
 
-impl Drop for Reservation {
+impl Drop for Addresses {
     fn drop(&mut self) {
         // SAFETY: the addresses are ours, and their blocks have been unmapped.
         _ = self

@@ -1,12 +1,67 @@
-//! Handing a wave of transfers to the GPU's copy engines.
+//! The link to a GPU: its copy engines.
 
 use std::sync::LazyLock;
 
 use cudarc::driver::{DriverError, sys as cu};
 
-use super::driver::Stream;
-use crate::CHUNK_SIZE;
-use crate::device::{Frame, Transfer};
+use super::MAX_EXTENT;
+use super::driver::{Context, Stream};
+use crate::device::{Completion, Frame, Link, Pace, Transfer};
+use crate::gang::Priority;
+use crate::{CHUNK_SIZE, Error, Result};
+
+#[derive(Debug)]
+pub(super) struct CopyEngines {
+    context: &'static Context,
+    /// A stream for each priority and each direction, so that none waits for another.
+    streams: [[Stream; 2]; 2],
+}
+
+impl CopyEngines {
+    pub(super) fn new(context: &'static Context) -> Result<Self> {
+        let pair = || -> Result<_> { Ok([Stream::new(context)?, Stream::new(context)?]) };
+        Ok(Self { context, streams: [pair()?, pair()?] })
+    }
+}
+
+impl Link for CopyEngines {
+    fn pace(&self) -> Pace {
+        // One wave is on the link while the next is parked and the last is mapped.
+        Pace { wave: MAX_EXTENT, depth: 3 }
+    }
+
+    unsafe fn start(&self, transfers: &[Transfer], priority: Priority) -> Completion {
+        const DOING: &str = "copying between the host and the GPU";
+        let (mut outcome, mut markers) = (Ok(()), Vec::new());
+        for (inbound, stream) in [false, true].into_iter().zip(&self.streams[priority as usize]) {
+            let wave: Vec<_> = transfers.iter().filter(|t| t.inbound == inbound).collect();
+            if wave.is_empty() {
+                continue;
+            }
+            let queued = self.context.call(DOING, || {
+                // SAFETY: passed on to the caller.
+                let queued = unsafe { enqueue(&wave, stream) };
+                queued.err().map_or(cu::CUresult::CUDA_SUCCESS, |error| error.0)
+            });
+            match queued.and_then(|()| stream.mark()) {
+                Ok(marker) => markers.push(marker),
+                // Some copies may be under way, and must be over before their frames are reused.
+                Err(error) => outcome = stream.synchronize(DOING).and(Err(error)),
+            }
+        }
+        let explain = |error: Error| {
+            error
+                .kind()
+                .error(format_args!("{error}. After a GPU error, what only the GPU had is lost"))
+        };
+        Box::new(move || {
+            markers
+                .iter()
+                .fold(outcome, |outcome, marker| outcome.and(marker.wait(DOING)))
+                .map_err(explain)
+        })
+    }
+}
 
 fn address(frame: Frame) -> cu::CUdeviceptr {
     frame.home().address() as cu::CUdeviceptr
@@ -25,8 +80,8 @@ static BATCHES: LazyLock<bool> = LazyLock::new(|| {
 ///
 /// # Safety
 ///
-/// As [`Memory::start`](crate::device::Memory::start).
-pub(super) unsafe fn enqueue(wave: &[&Transfer], stream: &Stream) -> Result<(), DriverError> {
+/// As [`Link::start`].
+unsafe fn enqueue(wave: &[&Transfer], stream: &Stream) -> Result<(), DriverError> {
     let (stream, mut sources, mut targets) = (stream.raw(), Vec::new(), Vec::new());
     for &&Transfer { from, to, inbound } in wave {
         // SAFETY: each frame is a whole chunk on the side that `inbound` says, and is the caller's.

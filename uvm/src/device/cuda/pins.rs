@@ -6,7 +6,7 @@ use std::ops::Range;
 use cudarc::driver::sys as cu;
 use parking_lot::Mutex;
 
-use super::blocks::{Block, Reservation};
+use super::blocks::{Addresses, Block};
 use super::driver::{Context, Pause, Stream};
 use crate::device::Frame;
 use crate::device::frames::Pinner;
@@ -112,7 +112,7 @@ fn survive_moves(context: &'static Context) -> Result<bool> {
     let (home, away) =
         (Span::from(segment.span().start()), Span::from(segment.span().start().after(1)));
     let (addresses, block, stream) =
-        (Reservation::anywhere(context, 1)?, Block::new(context, 1)?, Stream::new(context)?);
+        (Addresses::anywhere(context, 1)?, Block::new(context, 1)?, Stream::new(context)?);
     let _view = block.map(addresses.span().start(), Access::Write)?;
     memory::populate(home).map_err(explain)?;
     if context.pin(home.addresses()).is_err() {

@@ -1,0 +1,159 @@
+//! Making room in a full device. The policy ranks the chunks, and this module decides which can go.
+//!
+//! Capacity comes back in whole extents, so a victim takes the rest of its extent with it.
+
+use rustc_hash::FxHashSet;
+
+use super::{Action, Cause, Job, Task};
+use crate::engine::tables::{DeviceTables, Goal, Tables};
+use crate::{Chunk, ErrorKind, Location, Span};
+
+/// How far down the policy's ranking to look for something better than an unused prefetch.
+const UNUSED_SEARCH: usize = 1024;
+
+/// How willingly an extent is evicted, the most willingly first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Standing {
+    Ordinary,
+    /// One prefetch would undo another that has not been used yet.
+    Unused,
+    Preferred,
+    /// It cannot go now, but perhaps it can when another job has let go of it.
+    Contended,
+    Never,
+}
+
+impl Job {
+    /// Adds about a wave of evictions, towards room for the `homeless` chunks of a leg. It may have
+    /// to ask the policy first. If no room can be made, it abandons the leg.
+    pub(super) fn make_room(
+        &mut self,
+        tables: &mut Tables,
+        leg: usize,
+        homeless: &[Chunk],
+    ) -> Option<Action> {
+        let device = self.legs[leg].destination()?;
+        let on_device = |task: &&Task| tables.chunks.get(task.chunk).frame(device).is_some();
+        let leaving = || self.tasks.iter().chain(self.flying.iter().flatten()).filter(on_device);
+        // Chunks that the job sends elsewhere may be about to leave room by themselves.
+        let clearing = self.legs[..leg]
+            .iter()
+            .any(|leg| leg.destination() == Some(Location::Host) && !leg.is_done());
+        if clearing || leaving().any(|task| matches!(task.goal, Goal::At { location, sole: true, .. } if location != device)) {
+            return None;
+        }
+        let evictions = leaving().filter(|task| task.goal == Goal::Evicted(device));
+        let coming = extent_total(tables, evictions.map(|task| task.chunk), device);
+        let needed = extent_total(tables, homeless.iter().copied(), device);
+        let shortage = needed
+            .saturating_sub(tables.device(device)?.ledger.room() + coming)
+            .min(self.pace.wave);
+        if shortage == 0 {
+            // Either evictions are in flight, or the room appeared while the leg was boarded.
+            self.replan |= coming == 0;
+            return None;
+        }
+
+        let (asked, ranking) = (self.ranking.0, self.ranking.1.take());
+        let chosen =
+            ranking.and_then(|ranking| self.choose(tables, device, ranking, asked, shortage));
+        let Some((victims, contended)) = chosen else {
+            self.ranking.0 = (asked * 4).max(shortage + 4);
+            return Some(Action::Rank { device, incoming: homeless[0], count: self.ranking.0 });
+        };
+        match self.cause {
+            _ if !victims.is_empty() || coming > 0 => {}
+            Cause::Prefetch | Cause::Loan if contended => {}
+            Cause::Loan => self.fail(
+                ErrorKind::OutOfDeviceMemory
+                    .error(format_args!("nothing on {device} can be evicted")),
+            ),
+            _ => self.legs[leg].abandon(),
+        }
+        for chunk in victims.into_iter().flat_map(Span::iter) {
+            if tables.chunks.get(chunk).frame(device).is_some() {
+                self.replan |= self.admit(tables, chunk, Goal::Evicted(device)).is_none();
+            }
+        }
+        None
+    }
+
+    /// Extents that add up to `shortage` chunks if possible, and whether more may be had later.
+    /// Returns none if the policy, which was asked for `asked` chunks, should rank more of them.
+    fn choose(
+        &self,
+        tables: &Tables,
+        device: Location,
+        ranking: Vec<Chunk>,
+        asked: usize,
+        shortage: usize,
+    ) -> Option<(Vec<Span>, bool)> {
+        let residents = tables.device(device)?.ledger.residents();
+        let ranking: Vec<_> =
+            ranking.into_iter().filter(|chunk| residents.contains(chunk)).collect();
+        // Whatever the policy says or omits, every resident is considered in the end.
+        let last_resort = asked >= residents.len() || ranking.is_empty();
+        let acceptable = match asked {
+            _ if last_resort => Standing::Preferred,
+            UNUSED_SEARCH.. => Standing::Unused,
+            _ => Standing::Ordinary,
+        };
+        let (mut seen, mut ranked) = (FxHashSet::default(), Vec::<(Standing, Span)>::new());
+        for chunk in
+            ranking.into_iter().chain(residents.iter().copied().take_while(|_| last_resort))
+        {
+            if ranked.last().is_none_or(|(_, last)| !last.contains(chunk)) {
+                let extent =
+                    Some(tables.extent(chunk, device)).filter(|&extent| seen.insert(extent));
+                ranked.extend(extent.map(|extent| (self.standing(tables, extent, device), extent)));
+            }
+        }
+        ranked.sort_by_key(|&(standing, _)| standing);
+
+        let (mut victims, mut freed) = (Vec::new(), 0);
+        for &(standing, extent) in &ranked {
+            if freed < shortage && standing <= acceptable {
+                freed += extent.len();
+                victims.push(extent);
+            }
+        }
+        let contended = ranked.iter().any(|&(standing, _)| standing == Standing::Contended);
+        (freed >= shortage || last_resort).then_some((victims, contended))
+    }
+
+    /// The standing of the least evictable resident of `extent`.
+    fn standing(&self, tables: &Tables, extent: Span, device: Location) -> Standing {
+        let Some(DeviceTables { ledger, unused, .. }) = tables.device(device) else {
+            return Standing::Never;
+        };
+        let standing = |&chunk: &Chunk| {
+            let state = tables.chunks.get(chunk);
+            let own = self
+                .legs
+                .iter()
+                .any(|leg| leg.destination() == Some(device) && leg.chunks.contains(&chunk));
+            // A chunk that is lent to another device may go: its loan takes it from wherever it is.
+            let lent = tables.reservations.loan_of(chunk).is_some_and(|(to, _)| to == device);
+            if own || lent || self.stuck.contains(&chunk) || self.homeless.contains(&chunk) {
+                Standing::Never
+            } else if state.busy || state.wanted > 0 {
+                Standing::Contended
+            } else if tables.hints.get(chunk).preferred() == Some(device) {
+                Standing::Preferred
+            } else if self.cause == Cause::Prefetch && unused.contains(&chunk) {
+                Standing::Unused
+            } else {
+                Standing::Ordinary
+            }
+        };
+        let mut standings = ledger.residents().range(extent.range()).map(standing);
+        let worse = |worst: Standing, next| (next != Standing::Never).then_some(worst.max(next));
+        standings.try_fold(Standing::Ordinary, worse).unwrap_or(Standing::Never)
+    }
+}
+
+/// The total size of the extents that `chunks` lie in.
+fn extent_total(tables: &Tables, chunks: impl Iterator<Item = Chunk>, device: Location) -> usize {
+    let extents: FxHashSet<Span> = chunks.map(|chunk| tables.extent(chunk, device)).collect();
+    extents.into_iter().map(Span::len).sum()
+}

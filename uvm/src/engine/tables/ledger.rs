@@ -1,0 +1,202 @@
+//! The accounts of one device's capacity, kept in whole extents (invariant 3).
+//!
+//! An extent is *occupied* while any of its chunks is resident. On a GPU it must be backed with
+//! memory first, and afterwards it is *idle*: it keeps that memory, so that coming back costs
+//! nothing, until it is retired. Backing and retiring are driver calls, which are made outside the
+//! lock, so the extent is *changing* meanwhile and counts against the capacity throughout.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::{Chunk, Span};
+
+/// What must happen before a chunk of some extent can become resident.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub(crate) enum Need {
+    Nothing,
+    /// The extent must be backed, and there is capacity for that.
+    Backing,
+    /// This idle extent must be retired first.
+    Retirement(Span),
+    /// Another job must finish changing an extent first.
+    Patience,
+    /// Other chunks must be evicted first.
+    Eviction,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    capacity: usize,
+    /// The number of chunks in a full extent, or none if the device needs no backing.
+    extent_size: Option<usize>,
+    /// The chunks that have a frame here, or have been promised one.
+    residents: BTreeSet<Chunk>,
+    /// The total size of the occupied extents.
+    used: usize,
+    /// Each idle extent, and whether [`Ledger::stale`] has seen it idle before.
+    idle: BTreeMap<Chunk, (Span, bool)>,
+    idle_size: usize,
+    changing: Vec<Span>,
+}
+
+impl Ledger {
+    pub(crate) fn new(capacity: usize, extent_size: Option<usize>) -> Self {
+        Self { capacity, extent_size, ..Self::default() }
+    }
+
+    pub(crate) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// The number of chunks that the occupied extents span.
+    pub(crate) fn used(&self) -> usize {
+        self.used
+    }
+
+    /// The number of chunks that can come without an eviction.
+    pub(crate) fn room(&self) -> usize {
+        self.capacity - self.used
+    }
+
+    pub(crate) fn residents(&self) -> &BTreeSet<Chunk> {
+        &self.residents
+    }
+
+    /// The extent of `chunk`. Extents tile an allocation from its start, so its last may be short.
+    pub(crate) fn extent(&self, chunk: Chunk, allocation: Span) -> Span {
+        let size = self.extent_size.unwrap_or(1);
+        let offset = Span::from(allocation.start()..chunk).len();
+        Span::new(allocation.start().after(offset - offset % size), size).intersection(allocation)
+    }
+
+    fn is_occupied(&self, extent: Span) -> bool {
+        self.residents.range(extent.range()).next().is_some()
+    }
+
+    /// Whether any extent in `span` is changing.
+    pub(crate) fn is_changing(&self, span: Span) -> bool {
+        self.changing.iter().any(|extent| extent.overlaps(span))
+    }
+
+    pub(crate) fn need(&self, extent: Span) -> Need {
+        let changing: usize = self.changing.iter().map(|extent| extent.len()).sum();
+        if self.is_occupied(extent) || self.idle.contains_key(&extent.start()) {
+            Need::Nothing
+        } else if self.is_changing(extent) {
+            Need::Patience
+        } else if extent.len() > self.room() {
+            Need::Eviction
+        } else if extent.len() + self.idle_size + changing > self.room() {
+            self.idle.values().next().map_or(Need::Patience, |&(idle, _)| Need::Retirement(idle))
+        } else {
+            self.extent_size.map_or(Need::Nothing, |_| Need::Backing)
+        }
+    }
+
+    /// Makes `chunk` resident. Its extent needs [nothing](Need::Nothing).
+    pub(crate) fn enter(&mut self, chunk: Chunk, extent: Span) {
+        if !self.is_occupied(extent) {
+            self.used += extent.len();
+            self.stop_idling(extent);
+        }
+        self.residents.insert(chunk);
+        assert!(self.used + self.idle_size <= self.capacity, "a pool is over capacity");
+    }
+
+    pub(crate) fn leave(&mut self, chunk: Chunk, extent: Span) {
+        assert!(self.residents.remove(&chunk), "a chunk left a pool that it was not in");
+        if !self.is_occupied(extent) {
+            self.used -= extent.len();
+            self.start_idling(extent);
+        }
+    }
+
+    /// Notes that `extent` is about to be backed or retired.
+    pub(crate) fn begin_change(&mut self, extent: Span) {
+        self.stop_idling(extent);
+        self.changing.push(extent);
+    }
+
+    /// Notes that the change is over, and whether it left `extent` backed.
+    pub(crate) fn end_change(&mut self, extent: Span, backed: bool) {
+        self.changing.retain(|&other| other != extent);
+        if backed {
+            self.start_idling(extent);
+        }
+    }
+
+    pub(crate) fn has_idle(&self) -> bool {
+        !self.idle.is_empty()
+    }
+
+    pub(crate) fn idle_within(&self, span: Span) -> impl Iterator<Item = Span> {
+        self.idle.range(span.range()).map(|(_, &(extent, _))| extent)
+    }
+
+    /// The extents that have been idle ever since the previous call.
+    pub(crate) fn stale(&mut self) -> Vec<Span> {
+        let aged =
+            |(extent, seen): &mut (Span, bool)| std::mem::replace(seen, true).then_some(*extent);
+        self.idle.values_mut().filter_map(aged).collect()
+    }
+
+    fn start_idling(&mut self, extent: Span) {
+        if self.extent_size.is_some() {
+            self.idle.insert(extent.start(), (extent, false));
+            self.idle_size += extent.len();
+        }
+    }
+
+    fn stop_idling(&mut self, extent: Span) {
+        self.idle_size -= self.idle.remove(&extent.start()).map_or(0, |(idle, _)| idle.len());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn span(start: usize, count: usize) -> Span {
+        Span::new(Chunk::containing(0).after(start), count)
+    }
+
+    fn back(ledger: &mut Ledger, extent: Span) {
+        assert_eq!(ledger.need(extent), Need::Backing);
+        ledger.begin_change(extent);
+        assert_eq!(ledger.need(extent), Need::Patience);
+        ledger.end_change(extent, true);
+    }
+
+    #[test]
+    fn extents_tile_an_allocation_from_its_start() {
+        let extent = |index| Ledger::new(8, Some(4)).extent(span(index, 1).start(), span(3, 10));
+        assert_eq!([3, 6, 7, 12].map(extent), [span(3, 4), span(3, 4), span(7, 4), span(11, 2)]);
+    }
+
+    #[test]
+    fn one_chunk_is_charged_its_whole_extent_until_that_has_been_retired() {
+        let (mut ledger, first, second) = (Ledger::new(6, Some(4)), span(0, 4), span(4, 4));
+        back(&mut ledger, first);
+        ledger.enter(first.start(), first);
+        assert_eq!((ledger.used(), ledger.need(second)), (4, Need::Eviction));
+        ledger.leave(first.start(), first);
+        assert_eq!((ledger.used(), ledger.need(first)), (0, Need::Nothing));
+        assert_eq!(ledger.need(span(8, 2)), Need::Backing);
+        assert_eq!(ledger.need(second), Need::Retirement(first));
+        ledger.begin_change(first);
+        assert_eq!(ledger.need(second), Need::Patience);
+        ledger.end_change(first, false);
+        assert_eq!(ledger.need(second), Need::Backing);
+    }
+
+    #[test]
+    fn an_extent_is_stale_only_if_nothing_used_it_between_two_looks() {
+        let (mut ledger, [used, unused]) = (Ledger::new(8, Some(4)), [span(0, 4), span(4, 4)]);
+        back(&mut ledger, used);
+        back(&mut ledger, unused);
+        assert_eq!(ledger.stale(), []);
+        ledger.enter(used.start(), used);
+        ledger.leave(used.start(), used);
+        assert_eq!(ledger.stale(), [unused]);
+    }
+}
