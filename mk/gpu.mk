@@ -10,13 +10,15 @@ SIMULATED := CARGO='$(CARGO)' tests/sim-cuda/run
 
 # The simulated driver cannot run what NVRTC compiles, so such tests have `nvrtc` in their names.
 test-sim: libclang
-	$(CARGO) test --locked $(GPU_TESTS) --no-run
+	$(CARGO) test --locked $(GPU_TESTS) --test trace --no-run
 	$(SIMULATED) $(CARGO) test --locked $(GPU_TESTS) -- --ignored --skip nvrtc
+	$(SIMULATED) $(CARGO) test --locked --test trace -- --ignored a_gpu
 	$(SIMULATED) $(TARGET)/debug/uvm stress --device cuda --seconds 5
 
 # The tests that make the driver fail have `simulated` in their names.
 test-gpu: libclang
 	$(CARGO) test --locked $(GPU_TESTS) -- --ignored --skip simulated
+	$(CARGO) test --locked --test trace -- --ignored a_gpu
 
 test-gpu-if-present:
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; \

@@ -8,4 +8,4 @@ TESTS += test-tracer
 test-tracer: libclang
 	@scripts/need Chromium 'command -v $(CHROMIUM)' chromium chromium chromium
 	$(CARGO) build --locked
-	CHROMIUM='$(CHROMIUM)' $(CARGO) test --locked --test trace -- --ignored
+	CHROMIUM='$(CHROMIUM)' $(CARGO) test --locked --test trace -- --ignored --skip a_gpu

@@ -116,8 +116,12 @@ impl Device {
         Stream::new(self.clone())
     }
 
-    /// Brings `ranges` to the device and keeps them there, for work that the runtime does not
-    /// launch itself. They are resident when this returns.
+    /// Lets work that the runtime does not launch itself use `ranges` on the device.
+    ///
+    /// If they fit in the pool they are resident when this returns, whatever the advice on them, and
+    /// it waits for other threads' loans to leave room. Of a larger loan, and of one that does not
+    /// fit beside this thread's own, the part that is worth most is resident. A GPU reaches the rest,
+    /// and anything that is held, in place on the host.
     ///
     /// While a range is lent to a GPU, a touch from the host waits for the loan to end. If that
     /// could never happen, because the touching thread made the loan, the process aborts with a
@@ -135,14 +139,34 @@ impl Device {
     ///
     /// # Errors
     ///
-    /// Fails if a range is not in one allocation or is held, inside a kernel, and if the ranges do
-    /// not fit in the pool beside those that this thread has lent already.
+    /// Fails if a range is not in one allocation, inside a kernel, if the host cannot back or pin what
+    /// stays there, and if it could only wait for a loan that this thread keeps.
     #[track_caller]
     pub fn lend(&self, ranges: &[(Region, Access)]) -> Result<Loan> {
-        kernel::refuse_inside("lend")?;
-        let pieces = self.pieces(ranges).map_err(|error| error.context("lend"))?;
+        self.lend_pieces(|| self.pieces(ranges))
+    }
+
+    /// Lends all that the runtime has allocated so far, for writing. The work may then follow any
+    /// pointer that is stored there.
+    ///
+    /// # Errors
+    ///
+    /// As [`lend`](Self::lend).
+    #[track_caller]
+    pub fn lend_all(&self) -> Result<Loan> {
+        self.lend_pieces(|| Ok(self.everything()))
+    }
+
+    #[track_caller]
+    fn lend_pieces(&self, pieces: impl FnOnce() -> Result<Vec<(Piece, Access)>>) -> Result<Loan> {
+        kernel::refuse_inside("lend").and(uvm::Engine::check_process())?;
+        let pieces = pieces().map_err(|error| error.context("lend"))?;
         let lent = self.runtime.shared.engine.lend(self.index, pieces, Borrower::Caller);
         Ok(Loan { loan: lent.map_err(|error| error.context("lend"))?, device: self.clone() })
+    }
+
+    pub(crate) fn everything(&self) -> Vec<(Piece, Access)> {
+        self.runtime.shared.registry.all().map(|piece| (piece, Access::Write)).collect()
     }
 
     pub(crate) fn pieces(&self, ranges: &[(Region, Access)]) -> Result<Vec<(Piece, Access)>> {
@@ -166,8 +190,8 @@ impl From<&Device> for Location {
 
 /// Ranges that [`Device::lend`] keeps on a device. Dropping it ends the loan at once.
 ///
-/// Another thread may be given it to end, but it counts as its maker's until then. So that other
-/// thread must not first touch, hold or discard its ranges: it would wait for itself.
+/// Another thread may be given it to end, but it counts as its maker's until then. If that other
+/// thread first touches, holds or discards its ranges, it waits for itself, with a warning.
 #[derive(Debug)]
 #[must_use = "the loan ends when this is dropped"]
 pub struct Loan {

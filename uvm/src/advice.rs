@@ -23,6 +23,10 @@ pub enum Advice {
     AccessedBy(usize),
     /// Withdraws [`Advice::AccessedBy`].
     UnsetAccessedBy(usize),
+    /// The host reaches the range wherever it is, if it can: on a thread device, but not on a GPU.
+    AccessedByHost,
+    /// Withdraws [`Advice::AccessedByHost`].
+    UnsetAccessedByHost,
 }
 
 /// The locations that have a copy of a chunk. A chunk that was never touched has none.
@@ -73,6 +77,10 @@ pub struct RangeInfo {
     pub preferred_location: Option<Location>,
     /// The devices that were advised to reach the range in place.
     pub accessed_by: Vec<usize>,
+    /// Whether the host was advised to reach the range in place.
+    pub accessed_by_host: bool,
+    /// The bytes of its chunks that a GPU has reached on the host, and that are still there for it.
+    pub bytes_in_place: usize,
     /// Where the range was last asked to be prefetched, whether or not it went.
     pub last_prefetch: Option<Location>,
     /// Where each chunk of the range is now.
@@ -122,6 +130,12 @@ impl Hints {
             Advice::UnsetPreferredLocation => self.preferred = None,
             Advice::AccessedBy(device) => self.accessed_by = accessed(device, true),
             Advice::UnsetAccessedBy(device) => self.accessed_by = accessed(device, false),
+            Advice::AccessedByHost => {
+                self.accessed_by = self.accessed_by.with(Location::Host, true)
+            }
+            Advice::UnsetAccessedByHost => {
+                self.accessed_by = self.accessed_by.with(Location::Host, false)
+            }
         }
     }
 
@@ -132,9 +146,9 @@ impl Hints {
 
     /// Whether `toucher` should use a chunk that is at `place` there, instead of migrating it.
     pub(crate) fn leaves_in_place(self, toucher: Location, place: Location) -> bool {
-        let advised =
-            self.preferred == Some(place) || self.accessed_by.iter().any(|l| l == toucher);
-        advised && !self.read_mostly && toucher != Location::Host && toucher != place
+        let preferred = self.preferred == Some(place) && toucher != Location::Host;
+        let advised = preferred || self.accessed_by.iter().any(|l| l == toucher);
+        advised && !self.read_mostly && toucher != place
     }
 
     fn common(self, other: Self) -> Self {
@@ -156,6 +170,11 @@ impl HintMap {
         self.0.get(&chunk).copied().unwrap_or_default()
     }
 
+    /// Whether some chunk of `span` has been given hints that `test` accepts.
+    pub(crate) fn any(&self, span: Span, test: impl Fn(Hints) -> bool) -> bool {
+        self.0.overlapping(span.range()).any(|(_, &hints)| test(hints))
+    }
+
     pub(crate) fn update(&mut self, span: Span, change: impl Fn(&mut Hints)) {
         for (range, mut hints) in self.pieces(span) {
             change(&mut hints);
@@ -175,6 +194,8 @@ impl HintMap {
             read_mostly: hints.read_mostly,
             preferred_location: hints.preferred,
             accessed_by: hints.accessed_by.iter().filter_map(Location::device).collect(),
+            accessed_by_host: hints.accessed_by.iter().any(|at| at == Location::Host),
+            bytes_in_place: 0,
             last_prefetch: hints.last_prefetch,
             chunks,
         }

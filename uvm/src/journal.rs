@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use crate::device::Frame;
 use crate::pages::Fault;
-use crate::trace::record::{self, Answer, Cause, Event, Migration};
+use crate::trace::record::{self, Answer, Cause, Event, Migration, Reason};
 use crate::trace::{Faulting, Tracer, current_request, nanos};
 use crate::{Access, CHUNK_SIZE, Chunk, Location, Span};
 
@@ -44,6 +44,8 @@ pub struct Counters {
     pub peak_device_bytes: u64,
     /// Questions that a custom policy did not answer, because it blocked or panicked.
     pub policy_failures: u64,
+    /// Bytes that launches and loans have let a GPU reach on the host. A chunk counts once for each.
+    pub bytes_in_place: u64,
 }
 
 impl Counters {
@@ -64,6 +66,7 @@ impl Counters {
             evictions: rise(|c| c.evictions),
             peak_device_bytes: self.peak_device_bytes,
             policy_failures: rise(|c| c.policy_failures),
+            bytes_in_place: rise(|c| c.bytes_in_place),
         }
     }
 }
@@ -165,6 +168,19 @@ impl Journal {
             let event = || Event::Release { address, from, evicted, request: current_request() };
             self.tracer.record(event);
         }
+    }
+
+    /// A loan lets `device` reach `span` on the host.
+    pub(crate) fn in_place(&mut self, span: Span, device: Location, reason: Reason) {
+        let (address, bytes, device) = (address(span.start()), span.bytes() as u64, device.into());
+        self.counters.bytes_in_place += bytes;
+        self.tracer.record(|| Event::InPlace {
+            address,
+            bytes,
+            device,
+            reason,
+            request: current_request(),
+        });
     }
 
     pub(crate) fn occupancy(&mut self, chunks: usize) {

@@ -228,7 +228,7 @@
 // Withdraws that.
 #define UVM_ADVICE_UNSET_PREFERRED_LOCATION 4
 
-// The location, which is a device, reaches the range wherever it is, if it can.
+// The location reaches the range wherever it is, if it can. The host cannot reach a GPU's memory.
 #define UVM_ADVICE_ACCESSED_BY 5
 
 // Withdraws that.
@@ -330,6 +330,8 @@ typedef struct {
     uint64_t evictions;
     // The most that any one device's pool has held.
     uint64_t peak_device_bytes;
+    // Bytes that launches and loans have let a GPU reach on the host. A chunk counts once for each.
+    uint64_t bytes_in_place;
 } uvm_counters_t;
 
 // The facts about a device that never change.
@@ -368,6 +370,10 @@ typedef struct {
     int read_mostly;
     // 1 if it is force-host memory.
     int force_host;
+    // The bytes of its chunks that a GPU has reached on the host, and that are still there for it.
+    size_t bytes_in_place;
+    // 1 if the host was advised to reach it in place.
+    uint64_t accessed_by_host;
 } uvm_range_info_t;
 
 // A set of locations.
@@ -728,7 +734,7 @@ uvm_status_t uvm_launch_cuda(uvm_function_t function,
                              uvm_event_t *event);
 
 // Brings the range to the host and keeps it there, so that system calls can use it. Prefetches
-// skip it, thread devices reach it in place, and a discard, a loan or a GPU launch is refused.
+// skip it, devices reach it in place, and a discard is refused.
 uvm_status_t uvm_hold(uvm_runtime_t runtime, const void *start, size_t bytes, uvm_hold_t *hold);
 
 // Ends the hold.
@@ -738,8 +744,9 @@ uvm_status_t uvm_hold_end(uvm_hold_t hold);
 // or not.
 uvm_status_t uvm_hold_end_after(uvm_hold_t hold, uvm_stream_t stream);
 
-// Brings `count` ranges to the device and keeps them there. Once this returns, the caller's own
-// `<<<>>>` kernels and CUDA libraries can use them.
+// Lets the caller's own `<<<>>>` kernels and CUDA libraries use `count` ranges on the device. If
+// they fit in its pool they are resident when this returns. Otherwise a part is, and a GPU reaches
+// the rest in place, where cudaMemcpy and cudaMemset may fail: use uvm_copy and uvm_fill.
 //
 // While a range is lent to a GPU, a touch from the host waits for the loan to end. If the thread
 // that has yet to end it touches the range, the process aborts with a message.
@@ -748,6 +755,10 @@ uvm_status_t uvm_lend(uvm_runtime_t runtime,
                       const uvm_range_t *ranges,
                       size_t count,
                       uvm_loan_t *loan);
+
+// As uvm_lend, for all that the runtime has allocated so far. The work may then follow any pointer
+// that is stored there.
+uvm_status_t uvm_lend_all(uvm_runtime_t runtime, int device, uvm_loan_t *loan);
 
 // Ends the loan at once. The work that uses it must have finished.
 uvm_status_t uvm_loan_end(uvm_loan_t loan);

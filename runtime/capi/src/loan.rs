@@ -34,7 +34,7 @@ impl Object for Lent {
 }
 
 /// Brings the range to the host and keeps it there, so that system calls can use it. Prefetches
-/// skip it, thread devices reach it in place, and a discard, a loan or a GPU launch is refused.
+/// skip it, devices reach it in place, and a discard is refused.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uvm_hold(
     runtime: uvm_runtime_t,
@@ -63,8 +63,9 @@ pub extern "C" fn uvm_hold_end_after(hold: uvm_hold_t, stream: uvm_stream_t) -> 
     })
 }
 
-/// Brings `count` ranges to the device and keeps them there. Once this returns, the caller's own
-/// `<<<>>>` kernels and CUDA libraries can use them.
+/// Lets the caller's own `<<<>>>` kernels and CUDA libraries use `count` ranges on the device. If
+/// they fit in its pool they are resident when this returns. Otherwise a part is, and a GPU reaches
+/// the rest in place, where cudaMemcpy and cudaMemset may fail: use uvm_copy and uvm_fill.
 ///
 /// While a range is lent to a GPU, a touch from the host waits for the loan to end. If the thread
 /// that has yet to end it touches the range, the process aborts with a message.
@@ -83,6 +84,23 @@ pub unsafe extern "C" fn uvm_lend(
         let ranges = unsafe { memory::ranges(ranges, count) }?;
         let device = find_device(runtime, device)?;
         Ok(Lent(device.lend(&ranges)?, device.kind()))
+    };
+    call_named(|| loan.create(lend))
+}
+
+/// As uvm_lend, for all that the runtime has allocated so far. The work may then follow any pointer
+/// that is stored there.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uvm_lend_all(
+    runtime: uvm_runtime_t,
+    device: c_int,
+    loan: *mut uvm_loan_t,
+) -> uvm_status_t {
+    // SAFETY: rule 1.
+    let loan = unsafe { Output::new("loan", loan) };
+    let lend = || {
+        let device = find_device(runtime, device)?;
+        Ok(Lent(device.lend_all()?, device.kind()))
     };
     call_named(|| loan.create(lend))
 }

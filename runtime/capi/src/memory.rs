@@ -63,7 +63,7 @@ pub const UVM_ADVICE_UNSET_READ_MOSTLY: u32 = 2;
 pub const UVM_ADVICE_PREFERRED_LOCATION: u32 = 3;
 /// Withdraws that.
 pub const UVM_ADVICE_UNSET_PREFERRED_LOCATION: u32 = 4;
-/// The location, which is a device, reaches the range wherever it is, if it can.
+/// The location reaches the range wherever it is, if it can. The host cannot reach a GPU's memory.
 pub const UVM_ADVICE_ACCESSED_BY: u32 = 5;
 /// Withdraws that.
 pub const UVM_ADVICE_UNSET_ACCESSED_BY: u32 = 6;
@@ -94,6 +94,10 @@ pub struct uvm_range_info_t {
     pub read_mostly: c_int,
     /// 1 if it is force-host memory.
     pub force_host: c_int,
+    /// The bytes of its chunks that a GPU has reached on the host, and that are still there for it.
+    pub bytes_in_place: usize,
+    /// 1 if the host was advised to reach it in place.
+    pub accessed_by_host: u64,
 }
 
 impl Growing for uvm_range_info_t {
@@ -149,9 +153,11 @@ pub extern "C" fn uvm_advise(
     advice: u32,
     location: uvm_location_t,
 ) -> uvm_status_t {
-    let device = || match location.resolve()? {
-        Location::Device(device) => Ok(device),
-        _ => fail!(InvalidValue, "advise: accessed-by names a device, not the host"),
+    let accessor = |by_device: fn(usize) -> Advice, by_host| {
+        location.resolve().map(|location| match location {
+            Location::Device(device) => by_device(device),
+            _ => by_host,
+        })
     };
     call(|| {
         let advice = match advice {
@@ -159,8 +165,10 @@ pub extern "C" fn uvm_advise(
             UVM_ADVICE_UNSET_READ_MOSTLY => Advice::UnsetReadMostly,
             UVM_ADVICE_PREFERRED_LOCATION => Advice::PreferredLocation(location.resolve()?),
             UVM_ADVICE_UNSET_PREFERRED_LOCATION => Advice::UnsetPreferredLocation,
-            UVM_ADVICE_ACCESSED_BY => Advice::AccessedBy(device()?),
-            UVM_ADVICE_UNSET_ACCESSED_BY => Advice::UnsetAccessedBy(device()?),
+            UVM_ADVICE_ACCESSED_BY => accessor(Advice::AccessedBy, Advice::AccessedByHost)?,
+            UVM_ADVICE_UNSET_ACCESSED_BY => {
+                accessor(Advice::UnsetAccessedBy, Advice::UnsetAccessedByHost)?
+            }
             _ => fail!(InvalidValue, "{advice} is not a UVM_ADVICE value"),
         };
         get(runtime)?.advise(range(start, bytes)?, advice)
@@ -187,6 +195,8 @@ pub unsafe extern "C" fn uvm_query(
             accessed_by: known.accessed_by.iter().map(|device| 1 << device).sum(),
             read_mostly: known.read_mostly.into(),
             force_host: known.force_host.into(),
+            bytes_in_place: known.bytes_in_place,
+            accessed_by_host: known.accessed_by_host.into(),
         })
     })
 }

@@ -113,6 +113,8 @@ pub struct uvm_counters_t {
     pub evictions: u64,
     /// The most that any one device's pool has held.
     pub peak_device_bytes: u64,
+    /// Bytes that launches and loans have let a GPU reach on the host. A chunk counts once for each.
+    pub bytes_in_place: u64,
 }
 
 impl Growing for uvm_counters_t {
@@ -198,6 +200,7 @@ pub unsafe extern "C" fn uvm_runtime_counters(
             bytes_to_host: now.bytes_to_host,
             evictions: now.evictions,
             peak_device_bytes: now.peak_device_bytes,
+            bytes_in_place: now.bytes_in_place,
         })
     })
 }

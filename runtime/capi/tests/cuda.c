@@ -93,10 +93,15 @@ static void ptx_runs_with_every_argument_on_the_gpu(void) {
     OK(uvm_alloc(rt, 128 * CHUNK, &large));
     OK(uvm_launch_cuda(add, grid, block, 0, m->params, 2, NULL, stream, NULL));
     OK(uvm_function_destroy(add));
-    FAILS(uvm_stream_synchronize(stream), -4, "add");
+    OK(uvm_stream_synchronize(stream));
+    uvm_counters_t counters;
+    uvm_range_info_t info;
+    OK(uvm_runtime_counters(rt, &counters, sizeof counters));
+    OK(uvm_query(rt, large, 128 * CHUNK, &info, sizeof info));
+    CHECK(info.bytes_in_place >= 64 * CHUNK && counters.bytes_in_place >= info.bytes_in_place);
     OK(uvm_launch(increment, words, groups(4), NULL, stream, NULL));
     FAILS(uvm_stream_synchronize(stream), -59, "thread device");
-    CHECK(is_numbered(words, 4, 5));
+    CHECK(is_numbered(words, 4, 6));
     OK(uvm_free(rt, large));
     OK(uvm_free(rt, words));
 }

@@ -118,7 +118,14 @@ static void advice_is_followed_and_reported(void) {
     LAYOUT(rt, words, "00");
     CHECK(is_numbered(words, 2, 2));
 
-    FAILS(uvm_advise(rt, words, CHUNK, UVM_ADVICE_ACCESSED_BY, HOST), -30, "names a device");
+    run_increment(words, 2);
+    OK(uvm_advise(rt, words, CHUNK, UVM_ADVICE_ACCESSED_BY, HOST));
+    CHECK(query(words, CHUNK).accessed_by_host && !query(words, 2 * CHUNK).accessed_by_host);
+    CHECK(is_numbered(words, 2, 3));
+    LAYOUT(rt, words, "0H");
+    OK(uvm_advise(rt, words, CHUNK, UVM_ADVICE_UNSET_ACCESSED_BY, HOST));
+    CHECK(!query(words, CHUNK).accessed_by_host);
+
     FAILS(uvm_advise(rt, words, CHUNK, 99, HOST), -30, "99");
     OK(uvm_free(rt, words));
 }
@@ -157,7 +164,10 @@ static void a_loan_keeps_its_range_on_the_device(void) {
     uint64_t *words = numbered(rt, 9);
     uvm_range_t range = {words, 9 * CHUNK, UVM_ACCESS_WRITE};
     uvm_loan_t loan;
-    FAILS(uvm_lend(rt, 0, &range, 1, &loan), -4, "18 MiB");
+    OK(uvm_lend_all(rt, 0, &loan));
+    LAYOUT(rt, words, "00000000H");
+    OK(uvm_loan_end(loan));
+    prefetch(words, 9, HOST);
     range.bytes = 2 * CHUNK;
     OK(uvm_lend(rt, 0, &range, 1, &loan));
     prefetch(words, 3, HOST);

@@ -65,6 +65,8 @@ struct RangeInfo {
     read_mostly: bool,
     preferred_location: Option<Place>,
     accessed_by: Vec<usize>,
+    accessed_by_host: bool,
+    bytes_in_place: usize,
     last_prefetch: Option<Place>,
     chunks: Vec<Vec<Place>>,
 }
@@ -120,6 +122,8 @@ impl Runtime {
                 ("UNSET_PREFERRED_LOCATION", None) => Advice::UnsetPreferredLocation,
                 ("ACCESSED_BY", Some(Location::Device(id))) => Advice::AccessedBy(id),
                 ("UNSET_ACCESSED_BY", Some(Location::Device(id))) => Advice::UnsetAccessedBy(id),
+                ("ACCESSED_BY", Some(Location::Host)) => Advice::AccessedByHost,
+                ("UNSET_ACCESSED_BY", Some(Location::Host)) => Advice::UnsetAccessedByHost,
                 (_, Some(location)) => {
                     fail!(InvalidValue, "advise: {advice} cannot name {location}")
                 }
@@ -136,6 +140,8 @@ impl Runtime {
             read_mostly: info.read_mostly,
             preferred_location: info.preferred_location.map(place),
             accessed_by: info.accessed_by,
+            accessed_by_host: info.accessed_by_host,
+            bytes_in_place: info.bytes_in_place,
             last_prefetch: info.last_prefetch.map(place),
             chunks: info.chunks.iter().map(|at| at.locations().map(place).collect()).collect(),
         })

@@ -135,12 +135,15 @@ def test_force_host_memory_is_used_in_place(rt):
     assert rt.counters().migrations == 0
 
 
-def test_too_much_is_refused_with_both_sizes(rt):
-    x, y = rt.zeroed(10 * MIB, np.uint8), rt.zeroed(10 * MIB, np.uint8)
-    with pytest.raises(uvm.Error, match=r"20 MiB.*16 MiB") as raised, rt.device().lend(x, y):
-        pass
-    assert raised.value.kind == uvm.ErrorKind.OUT_OF_DEVICE_MEMORY
-    assert rt.query(x).bytes_at(0) == 0
+def test_a_loan_larger_than_the_pool_fills_it(rt):
+    x, y = (rt.alloc_from(np.full(10 * MIB, value, np.uint8)) for value in (1, 2))
+    with rt.device().lend(x, y):
+        infos = [rt.query(x), rt.query(y)]
+    assert sum(info.bytes_at(0) for info in infos) == 16 * MIB
+    in_place = 0 if rt.device().ordinal is None else 4 * MIB
+    assert sum(info.bytes_in_place for info in infos) == in_place <= rt.counters().bytes_in_place
+    assert (np.asarray(x) == 1).all()
+    assert (np.asarray(y) == 2).all()
 
 
 def test_what_dlpack_cannot_say_is_refused(rt):

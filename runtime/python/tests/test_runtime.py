@@ -96,6 +96,8 @@ def test_advice_is_reported_until_it_is_withdrawn(rt):
     assert advice() == (True, HOST, (0,))
     rt.advise(x, Advice.UNSET_READ_MOSTLY)
     rt.advise(x, Advice.UNSET_PREFERRED_LOCATION)
+    rt.advise(x, Advice.ACCESSED_BY, HOST)
+    assert rt.query(x).accessed_by_host
     rt.advise(x, Advice.UNSET_ACCESSED_BY, 0)
     assert advice() == (False, None, ())
 
@@ -115,8 +117,10 @@ def test_a_hold_keeps_an_array_on_the_host(rt):
     with rt.hold(x):
         rt.stream().prefetch(x, 0).wait()
         assert places(rt, x) == [{HOST}]
-        with pytest.raises(uvm.Error, match="held"), rt.device().lend(x):
-            pass
+        with rt.device().lend(x):
+            assert places(rt, x) == [{HOST}]
+    with rt.hold(x):  # waits for the loan to end
+        pass
     rt.stream().prefetch(x, 0).wait()
     assert places(rt, x) == [{0}]
 
@@ -192,7 +196,7 @@ def test_an_error_can_be_sent_to_another_process():
         (lambda rt: rt.query(np.zeros(1)), TypeError, "uvm.Array"),
         (lambda rt: rt.advise(rt.zeroed(1), "read-mostly"), TypeError, "uvm.Advice"),
         (lambda rt: rt.advise(rt.zeroed(1), Advice.PREFERRED_LOCATION), uvm.Error, "needs a"),
-        (lambda rt: rt.advise(rt.zeroed(1), Advice.ACCESSED_BY, HOST), uvm.Error, "cannot name"),
+        (lambda rt: rt.advise(rt.zeroed(1), Advice.READ_MOSTLY, HOST), uvm.Error, "cannot name"),
         (lambda rt: rt.advise(rt.host_buffer(1), Advice.READ_MOSTLY), uvm.Error, "force-host"),
     ],
 )

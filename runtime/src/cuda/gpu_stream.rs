@@ -1,6 +1,7 @@
 //! A stream's side of the GPU: its CUDA streams, and the record through which kernels are stopped.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -28,7 +29,8 @@ pub(crate) struct GpuStream {
     pub(super) kernels: CudaStream,
     /// A second CUDA stream, through which the host cancels a kernel that is running on the first.
     side: CudaStream,
-    pub(super) control: cu::CUdeviceptr,
+    /// It is made for the first kernel that needs it, so that others can run on a full card.
+    control: OnceLock<cu::CUdeviceptr>,
 }
 
 /// The control records of dropped streams, by their GPU's number. They are reused and never freed,
@@ -38,6 +40,15 @@ static SPARE_CONTROLS: Mutex<BTreeMap<usize, Vec<cu::CUdeviceptr>>> = Mutex::new
 impl GpuStream {
     pub(super) fn new(context: &'static Context) -> Result<Self> {
         let (kernels, side) = (CudaStream::new(context)?, CudaStream::new(context)?);
+        Ok(Self { context, kernels, side, control: OnceLock::new() })
+    }
+
+    /// The address of the control record. A stream starts one kernel at a time, so calls do not race.
+    pub(super) fn control(&self) -> Result<cu::CUdeviceptr> {
+        if let Some(&control) = self.control.get() {
+            return Ok(control);
+        }
+        let context = self.context;
         let spare = SPARE_CONTROLS.lock().get_mut(&context.ordinal()).and_then(Vec::pop);
         let mut control = spare.unwrap_or(0);
         if spare.is_none() {
@@ -46,7 +57,7 @@ impl GpuStream {
                 cu::cuMemAlloc_v2(&mut control, size_of::<ControlRecord>())
             })?;
         }
-        Ok(Self { context, kernels, side, control })
+        Ok(*self.control.get_or_init(|| control))
     }
 
     /// Readies the control record for a kernel.
@@ -69,7 +80,7 @@ impl GpuStream {
     /// Writes part of the control record through `stream`, and waits for that.
     fn write(&self, stream: &CudaStream, offset: usize, bytes: &[u8]) -> Result<()> {
         assert!(offset + bytes.len() <= size_of::<ControlRecord>());
-        let (to, from) = (self.control + offset as u64, bytes.as_ptr().cast());
+        let (to, from) = (self.control()? + offset as u64, bytes.as_ptr().cast());
         // SAFETY: it lies within the record, and the copy is over on return.
         self.context.call("signalling", || unsafe {
             cu::cuMemcpyHtoDAsync_v2(to, from, bytes.len(), stream.raw())
@@ -79,10 +90,11 @@ impl GpuStream {
 
     fn read(&self) -> Result<ControlRecord> {
         let mut record = ControlRecord::default();
-        let (to, size) = ((&raw mut record).cast(), size_of::<ControlRecord>());
+        let (to, from, size) =
+            ((&raw mut record).cast(), self.control()?, size_of::<ControlRecord>());
         // SAFETY: both ends are a whole record, and the copy is over before this one is used.
         self.context.call("asking", || unsafe {
-            cu::cuMemcpyDtoHAsync_v2(to, self.control, size, self.kernels.raw())
+            cu::cuMemcpyDtoHAsync_v2(to, from, size, self.kernels.raw())
         })?;
         self.kernels.synchronize("asking how it ended").map(|()| record)
     }
@@ -113,7 +125,11 @@ impl GpuStream {
 impl Drop for GpuStream {
     fn drop(&mut self) {
         if !uvm::forked() {
-            SPARE_CONTROLS.lock().entry(self.context.ordinal()).or_default().push(self.control);
+            SPARE_CONTROLS
+                .lock()
+                .entry(self.context.ordinal())
+                .or_default()
+                .extend(self.control.get());
         }
     }
 }

@@ -98,9 +98,10 @@ struct Flight {
 impl Stream {
     /// Queues `function` on this stream's GPU.
     ///
-    /// The ranges that `launch` names, or if it names none all of the runtime's allocations, are
-    /// brought to the GPU first. A touch from the host waits until the kernel has ended. The event
-    /// fails, before the kernel starts, if they exceed the pool or are held.
+    /// It may touch the ranges that `launch` names, or if that names none, all of the runtime's
+    /// allocations. They may be of any size: what is worth having on the GPU is brought there first,
+    /// and the rest is reached in place. A touch from the host waits until the kernel has ended. The
+    /// event fails, before the kernel starts, if the host cannot back or pin what stays there.
     ///
     /// # Safety
     ///
@@ -115,7 +116,7 @@ impl Stream {
         params: Params,
     ) -> Event {
         let pieces = if launch.ranges.is_empty() && !launch.narrow {
-            Ok(self.runtime().shared.registry.all().map(|piece| (piece, Access::Write)).collect())
+            Ok(self.device().everything())
         } else {
             self.device().pieces(&launch.ranges)
         };
@@ -229,7 +230,7 @@ impl GpuKernel {
                 cu::cuFuncSetAttribute(function, attribute, shared as i32)
             })?;
         }
-        let control = gpu_stream.control.to_ne_bytes();
+        let control = if self.is_controlled() { gpu_stream.control()? } else { 0 }.to_ne_bytes();
         let params = self.params.0.iter().map(|param| param.as_deref().unwrap_or(&control));
         let mut params: Vec<*mut c_void> =
             params.map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();

@@ -1,8 +1,8 @@
 //! Kernels on an NVIDIA GPU, and lending memory to other CUDA code.
 //!
 //! A GPU cannot fault on managed memory. So a [launch](crate::Stream::launch_cuda) names the ranges
-//! that it uses, which are brought to the GPU first and stay until it ends. The host then touches
-//! them as usual.
+//! that it uses, or else may use everything. What fits is brought to the GPU first, and the kernel
+//! reaches the rest in place on the host. Once it has ended, the host touches them as usual.
 //!
 //! ```no_run
 //! use uvm_runtime::cuda::{Geometry, Params};

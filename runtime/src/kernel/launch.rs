@@ -50,8 +50,8 @@ impl From<[usize; 3]> for Grid {
 /// A launch's name, and the ranges that it uses.
 ///
 /// On a thread device naming a range is a hint: what the device already has of it is mapped in
-/// bulk, instead of by faults. A GPU cannot fault, so there the named ranges are brought first and
-/// are all that the kernel may touch; with none named, it gets all of the runtime's memory.
+/// bulk, instead of by faults. A GPU cannot fault, so there the named ranges are all that the kernel
+/// may touch. With none named, it may touch all of the runtime's memory.
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Launch {

@@ -3,7 +3,7 @@
 use uvm_runtime::{Advice, CHUNK_SIZE, Location, MIB, RangeInfo, Region, Runtime};
 use uvm_tests::{Child, DEVICE, WORDS, exact, is_numbered, layout, movers, numbered};
 
-use crate::support::{CHUNK, on_device, refused, send, touch};
+use crate::support::{CHUNK, Gate, on_device, refused, send, touch};
 
 const SECOND: Location = Location::Device(1);
 
@@ -162,6 +162,48 @@ fn only_the_advised_device_reaches_a_range_in_place() {
     on_device(&rt, 0, || touch(&x));
     assert_eq!(layout(&rt, &x), "000");
     assert!((0..3).all(|chunk| x[chunk * WORDS] == (chunk * WORDS + 1) as u64));
+}
+
+#[test]
+fn the_host_can_be_advised_to_reach_a_range_in_place() {
+    let rt = two_devices();
+    let mut x = numbered(&rt, 2);
+    rt.advise(&x[..WORDS], Advice::AccessedByHost).unwrap();
+    for round in 1..3 {
+        on_device(&rt, 0, || x.iter_mut().step_by(WORDS).for_each(|word| *word += 1));
+        assert_eq!(
+            ([x[0], x[WORDS]], layout(&rt, &x).as_str()),
+            ([round, WORDS as u64 + round], "0H")
+        );
+    }
+    assert!(rt.query(&x[..1]).unwrap().accessed_by_host && !rt.query(&x).unwrap().accessed_by_host);
+    rt.advise(&x, Advice::UnsetAccessedByHost).unwrap();
+    assert_eq!((x[0], layout(&rt, &x).as_str()), (2, "HH"));
+}
+
+#[test]
+fn every_side_that_reads_read_mostly_data_gets_a_copy_of_its_own() {
+    for order in [[None, Some(0), Some(1)], [Some(0), Some(1), None], [Some(1), None, Some(0)]] {
+        let rt = two_devices();
+        let x = rt.zeroed::<u64>(WORDS).unwrap();
+        rt.advise(&x, Advice::ReadMostly).unwrap();
+        for (readers, side) in (1..).zip(order) {
+            side.map_or_else(|| touch(&x), |device| on_device(&rt, device, || touch(&x)));
+            assert_eq!(rt.query(&x).unwrap().chunks[0].locations().count(), readers, "{order:?}");
+        }
+    }
+}
+
+#[test]
+fn the_last_prefetch_is_known_as_soon_as_it_is_queued() {
+    let rt = two_devices();
+    let (x, stream) = (numbered(&rt, 1), rt.stream(0).unwrap());
+    let gate = Gate::close(&stream);
+    let asked = [DEVICE, SECOND].map(|to| {
+        stream.prefetch(&x, to).and_then(|_| rt.query(&x)).map(|info| info.last_prefetch)
+    });
+    drop(gate);
+    assert_eq!(asked, [Ok(Some(DEVICE)), Ok(Some(SECOND))]);
 }
 
 #[test]

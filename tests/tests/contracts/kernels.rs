@@ -173,15 +173,18 @@ fn a_loan_that_could_only_wait_for_itself_is_refused() {
         let rt = exact(2).thread_device(8 * MIB).build().unwrap();
         let mut x = numbered(&rt, 3);
         let lend = |device, words: &[u64]| rt.device(device)?.lend(&[(words.into(), Access::Read)]);
-        refused(lend(0, &x), -4, "need 6 MiB");
+
         refused(lend(0, &[1, 2]), -30, "not in a live allocation");
         let hold = rt.hold(&x[..1]).unwrap();
-        refused(lend(1, &x), -59, "held");
-        assert_eq!(layout(&rt, &x), "HHH");
+        drop(lend(1, &x).unwrap());
+        assert_eq!(layout(&rt, &x), "H11", "what is held stays");
         drop(hold);
+        drop(lend(0, &x).unwrap());
+        assert_eq!(layout(&rt, &x), "001", "so does what there is no room for");
 
         let _loan = lend(0, &x[..2 * WORDS]).unwrap();
-        refused(lend(0, &x[2 * WORDS..]), -4, "beside the loans");
+        drop(lend(0, &x[2 * WORDS..]).unwrap());
+        assert_eq!(layout(&rt, &x), "001");
         refused(lend(1, &x), -59, "another device");
         refused(rt.hold(&x), -59, "end the loan first");
         refused(x.discard(..), -59, "end the loan first");

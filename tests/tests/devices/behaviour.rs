@@ -149,8 +149,8 @@ pub(crate) fn a_held_range_stays_for_system_calls(kind: DeviceKind) {
     let mut held = x.hold_mut(..CHUNK_SIZE).unwrap();
     kit.stream.prefetch(whole, DEVICE).unwrap().wait().unwrap();
     assert_eq!(layout(&kit.rt, whole), "H0");
-    let refused = kit.stream.device().lend(&[(whole, Access::Read)]).unwrap_err();
-    assert_eq!(refused.kind(), ErrorKind::InvalidOperation);
+    drop(kit.stream.device().lend(&[(whole, Access::Read)]).unwrap());
+    assert_eq!(layout(&kit.rt, whole), "H0");
 
     let mut file = tempfile::tempfile().unwrap();
     file.write_all(&held[100..200]).and_then(|()| file.rewind()).unwrap();
@@ -212,7 +212,8 @@ pub(crate) fn a_loan_keeps_its_chunks_resident(kind: DeviceKind) {
     kit.stream.prefetch(&x, Location::Host).unwrap();
     kit.add(&x, 1).wait().unwrap();
     assert_eq!([layout(&kit.rt, &x), layout(&kit.rt, &y)], ["00", "0H"]);
-    assert_eq!(lend(&y).unwrap_err().kind(), ErrorKind::OutOfDeviceMemory);
+    drop(lend(&y).unwrap());
+    assert_eq!([layout(&kit.rt, &x), layout(&kit.rt, &y)], ["00", "0H"]);
     loan.end_after_all().wait().unwrap();
     drop(lend(&y).unwrap());
     assert!(is_numbered(&x, 1) && is_numbered(&y, 0));

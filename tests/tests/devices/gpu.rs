@@ -56,11 +56,6 @@ fn wrong_launches_are_refused_and_lose_nothing() {
     let kit = gpu(2);
     let x = kit.numbered(3);
     let failure = |_| kit.stream.synchronize().unwrap_err();
-    let too_large = failure(kit.add(&x, 1)).to_string();
-    assert!(too_large.contains("6 MiB") && too_large.contains("4 MiB"), "{too_large}");
-    let held = x.hold(..1).unwrap();
-    assert_eq!(failure(kit.add(&x[..WORDS], 1)).kind(), ErrorKind::InvalidOperation);
-    drop(held);
     assert_eq!(
         failure(kit.stream.launch(Launch::new(), 1, |_| ())).kind(),
         ErrorKind::InvalidOperation
@@ -125,8 +120,8 @@ fn resident_data_lets_no_kernel_overtake_a_failure_a_wait_or_a_hold() {
 
     (0..100).for_each(|_| kit.add(&x, 1).wait().unwrap());
     let held = x.hold(..).unwrap();
-    assert_eq!(kit.add(&x, 1).wait().unwrap_err().kind(), ErrorKind::InvalidOperation);
-    assert!(is_numbered(&held, 101));
+    kit.add(&x, 1).wait().unwrap();
+    assert!(is_numbered(&held, 102) && layout(&kit.rt, &x) == "H");
 }
 
 /// The stream's thread unpins the buffers, between taking one launch off its queue and the next.

@@ -6,6 +6,7 @@
 mod behaviour;
 mod foreign;
 mod gpu;
+mod in_place;
 mod kit;
 mod simulated;
 

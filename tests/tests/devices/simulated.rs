@@ -7,7 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use uvm_runtime::cuda::{Geometry, Params};
-use uvm_runtime::{CHUNK_SIZE, DeviceKind, ErrorKind, Launch, Location, Managed, Runtime};
+use uvm_runtime::{Access, CHUNK_SIZE, DeviceKind, ErrorKind, Launch, Location, Managed, Runtime};
 use uvm_tests::{Child, DEVICE, Simulator, WORDS, layout};
 
 use crate::kit::{Kit, is_numbered};
@@ -40,7 +40,8 @@ fn migrate_and_check(kit: &Kit, x: &Managed<AtomicU64>, disarm: impl FnOnce()) -
     let add = |part| (kit.add(part, 1), finish()).1;
     let prefetch = |part, to| kit.stream.prefetch(part, to).is_ok() & finish();
 
-    let first = add(parts[0]);
+    // This one reaches a chunk in place, which the prefetch after it takes to the GPU.
+    let (first, spilled) = (add(parts[0]), (kit.add_every(WORDS, x, 0), finish()).1);
     let moved = prefetch(parts[1], DEVICE);
     let added = [first, add(parts[1]), add(parts[2])];
     let returned = prefetch(parts[1], Location::Host) & fresh.hold(..).is_ok();
@@ -57,7 +58,7 @@ fn migrate_and_check(kit: &Kit, x: &Managed<AtomicU64>, disarm: impl FnOnce()) -
         };
         assert!(is_raised_by(1) || !added && is_raised_by(0));
     }
-    !(moved && returned && added == [true; 3])
+    !(moved && returned && spilled && added == [true; 3])
 }
 
 #[test]
@@ -111,21 +112,61 @@ fn a_touch_outlasts_a_failure_at_any_call_of_its_fault() {
 
 #[test]
 #[ignore = "needs the simulated driver"]
-fn a_card_that_runs_out_of_memory_loses_nothing() {
+fn when_the_card_runs_out_of_memory_work_goes_on_in_place_with_one_warning() {
+    let ended = Child::new().unprivileged().run(|| {
+        let (driver, kit) = (Simulator::get(), Kit::new(DeviceKind::Cuda, 8));
+        let (small, x) = (kit.numbered(1), kit.numbered(4));
+        // The stream has not launched anything yet.
+        driver.leave_free(0);
+        kit.add(&small, 1).wait().unwrap();
+        kit.stream.prefetch(&x, DEVICE).unwrap().wait().unwrap();
+        drop(kit.stream.device().lend(&[((&x).into(), Access::Write)]).unwrap());
+        assert_eq!([layout(&kit.rt, &small), layout(&kit.rt, &x)], ["H", "HHHH"]);
+
+        let mut added = 0;
+        for (free, expected) in [(2, "00HH"), (4, "0000")] {
+            driver.leave_free(free * CHUNK_SIZE);
+            // The pool asks the card again after a while.
+            while layout(&kit.rt, &x) != expected {
+                added += kit.add(&x, 1).wait().map(|()| 1).unwrap();
+                thread::sleep(Duration::from_millis(20));
+            }
+        }
+        assert!(is_numbered(&x, added) && is_numbered(&small, 1));
+    });
+    assert!(ended.status.success() && ended.output.matches("uvm: ").count() == 1, "{ended:?}");
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_living_runtime_gives_back_the_gpu_memory_that_it_has_emptied() {
     simulated(|driver| {
         let kit = Kit::new(DeviceKind::Cuda, 8);
-        let (resident, x) = (kit.numbered(1), kit.numbered(4));
-        kit.add(&resident, 1).wait().unwrap();
-        driver.leave_free(2 * CHUNK_SIZE);
-        kit.add(&x, 1);
-        assert_eq!(kit.stream.synchronize().unwrap_err().kind(), ErrorKind::OutOfDeviceMemory);
-        kit.add(&resident, 1).wait().unwrap();
-        assert!(is_numbered(&x, 0));
+        let (kept, freed, taken_back) = (kit.numbered(1), kit.numbered(3), kit.numbered(4));
+        [&kept, &freed, &taken_back].iter().for_each(|words| kit.add(words, 1).wait().unwrap());
+        drop(freed);
+        assert_eq!(driver.bytes_in_use() / CHUNK_SIZE, 5);
+        assert!(is_numbered(&taken_back, 1));
+        while driver.bytes_in_use() / CHUNK_SIZE > 1 {
+            thread::sleep(Duration::from_millis(20));
+        }
+        kit.add(&taken_back, 1).wait().unwrap();
+        assert!(is_numbered(&kept, 1) && is_numbered(&taken_back, 2));
+    });
+}
 
-        driver.leave_free(4 * CHUNK_SIZE);
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_discard_unpins_what_was_in_place() {
+    simulated(|driver| {
+        let kit = Kit::with(Runtime::builder().cuda_device(CHUNK_SIZE).warm_reserve(0));
+        let mut x = kit.numbered(4);
         kit.add(&x, 1).wait().unwrap();
-        assert_eq!(layout(&kit.rt, &x), "0000");
-        assert!(is_numbered(&x, 1) && is_numbered(&resident, 2));
+        x.discard(..).unwrap();
+        while driver.bytes_registered() > 0 {
+            thread::sleep(Duration::from_millis(20));
+        }
+        assert_eq!(kit.sum(&x), 0);
     });
 }
 

@@ -36,7 +36,8 @@ fn two_threads_that_each_need_the_others_loan_to_end_do_not_both_wait() {
         let rt = exact(2).thread_device(2 * CHUNK_SIZE).build().unwrap();
         let words = numbered(&rt, 4);
         let chunk = |index: usize| &words[index * WORDS..][..WORDS];
-        assert!(cross(&rt, &words, |index| lend(&rt, 0, chunk(2 + index)).map(drop)) > 0);
+        // One goes on without the room that it wanted.
+        assert_eq!(cross(&rt, &words, |index| lend(&rt, 0, chunk(2 + index)).map(drop)), 0);
         assert!(cross(&rt, &words, |index| lend(&rt, 1, chunk(1 - index)).map(drop)) > 0);
         assert!(cross(&rt, &words, |index| rt.hold(chunk(1 - index)).map(drop)) > 0);
         assert!(is_numbered(&words));

@@ -14,3 +14,4 @@ mod service;
 mod support;
 mod system_calls;
 mod usage;
+mod waits;

@@ -239,8 +239,11 @@ fn migrate_around_a_pin(mover: Mover, held: bool) {
 
     send(&rt, &words, DEVICE);
     stream.scope(|s| s.launch(1, |_, ()| assert_eq!(words[WORDS], WORDS as u64))).unwrap();
-    let refused = rt.device(0).unwrap().lend(&[((&words).into(), Access::Write)]).unwrap_err();
-    assert_error(&refused, ErrorKind::InvalidOperation, if held { "held" } else { "pinned" });
+    match rt.device(0).unwrap().lend(&[((&words).into(), Access::Write)]) {
+        Ok(_) => assert!(held, "a loan should say that it could not have the chunk"),
+        Err(error) if held => panic!("{error}"),
+        Err(error) => assert_error(&error, ErrorKind::InvalidOperation, "pinned"),
+    }
     assert_eq!(layout(&rt, &words), "0H0");
 
     pinned.fill(page.map(|index| index as u64));

@@ -40,6 +40,7 @@ pub(super) struct Totals {
     pub(super) bytes_to_host: u64,
     pub(super) evictions: u64,
     pub(super) peak_device_bytes: u64,
+    pub(super) bytes_in_place: u64,
 }
 
 impl Totals {
@@ -93,6 +94,7 @@ pub(super) struct Paging {
     pub(super) stall_ns: u64,
     pub(super) bytes_to_device: u64,
     pub(super) bytes_to_host: u64,
+    pub(super) bytes_in_place: u64,
     /// Of a buffer, those that it suffered. Otherwise those that it caused.
     pub(super) evictions: u64,
 }
@@ -100,7 +102,7 @@ pub(super) struct Paging {
 impl Paging {
     /// Sorts the dearest first.
     pub(super) fn rank(self) -> impl Ord {
-        Reverse((self.stall_ns, self.bytes_to_device + self.bytes_to_host))
+        Reverse((self.stall_ns, self.bytes_to_device + self.bytes_to_host, self.bytes_in_place))
     }
 }
 
@@ -110,6 +112,7 @@ impl AddAssign for Paging {
         self.stall_ns = self.stall_ns.saturating_add(more.stall_ns);
         self.bytes_to_device += more.bytes_to_device;
         self.bytes_to_host += more.bytes_to_host;
+        self.bytes_in_place = self.bytes_in_place.saturating_add(more.bytes_in_place);
         self.evictions += more.evictions;
     }
 }

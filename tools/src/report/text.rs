@@ -20,7 +20,7 @@ const PAGE_WIDTH: usize = 100;
 pub(super) struct Table {
     title: &'static str,
     /// Each one's heading, and whether it holds figures.
-    columns: Vec<(&'static str, bool)>,
+    columns: Vec<(String, bool)>,
     rows: Vec<Vec<String>>,
     omitted: usize,
 }
@@ -29,18 +29,18 @@ impl Table {
     /// A `>` before a heading marks a column of figures.
     fn new(
         title: &'static str,
-        headings: &'static str,
+        headings: &str,
         rows: impl ExactSizeIterator<Item = Vec<String>>,
         most: usize,
     ) -> Self {
-        let column = |text: &'static str| (text.trim_start_matches('>'), text.starts_with('>'));
+        let column = |text: &str| (text.trim_start_matches('>').to_owned(), text.starts_with('>'));
         let (columns, omitted) =
             (headings.split('|').map(column).collect(), rows.len().saturating_sub(most));
         Self { title, columns, rows: rows.take(most).collect(), omitted }
     }
 
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
-        let headings = self.columns.iter().map(|&(heading, _)| heading.to_owned()).collect();
+        let headings = self.columns.iter().map(|(heading, _)| heading.clone()).collect();
         let cells =
             self.rows.iter().map(|row| row.iter().map(|cell| shorten(&plain(cell))).collect());
         let rows: Vec<Vec<String>> = [headings].into_iter().chain(cells).collect();
@@ -60,12 +60,19 @@ impl Table {
 
 /// The tables that have anything in them, with `most` rows at most.
 pub(super) fn tables(report: &Report, most: usize) -> Vec<Table> {
+    // Only a trace in which a GPU reached something in place has that column.
+    let in_place = report.totals.bytes_in_place > 0;
+    let heading = |before, after| {
+        format!(
+            "{before}|>faults|>stalled|>to device|>to host|{}{after}",
+            if in_place { ">in place|" } else { "" }
+        )
+    };
     let row = |before: &[String], paging: Paging, after: &[String]| {
-        let Paging { faults, stall_ns, bytes_to_device: there, bytes_to_host: back, evictions } =
-            paging;
-        let figures =
-            [faults.to_string(), time(stall_ns), size(there), size(back), evictions.to_string()];
-        [before, &figures, after].concat()
+        let Paging { faults, stall_ns, bytes_to_device: there, bytes_to_host: back, .. } = paging;
+        let mut figures = vec![faults.to_string(), time(stall_ns), size(there), size(back)];
+        figures.extend(in_place.then(|| size(paging.bytes_in_place)));
+        [before, &figures, &[paging.evictions.to_string()], after].concat()
     };
     let buffers = report.buffers.iter().map(|it| {
         let times =
@@ -93,24 +100,14 @@ pub(super) fn tables(report: &Report, most: usize) -> Vec<Table> {
         ]
     });
     let tables = [
-        Table::new(
-            "Buffers",
-            "name|>size|>faults|>stalled|>to device|>to host|>evicted|allocated at",
-            buffers,
-            most,
-        ),
+        Table::new("Buffers", &heading("name|>size", ">evicted|allocated at"), buffers, most),
         Table::new(
             "Kernels",
-            "name|>launches|>time|>faults|>stalled|>to device|>to host|>evictions|ended by",
+            &heading("name|>launches|>time", ">evictions|ended by"),
             kernels,
             most,
         ),
-        Table::new(
-            "Source lines",
-            "line|>faults|>stalled|>to device|>to host|>evictions|buffers|evicted",
-            lines,
-            most,
-        ),
+        Table::new("Source lines", &heading("line", ">evictions|buffers|evicted"), lines, most),
         Table::new("Longest stalls", ">stall|>at|>thread|touch|of|line|evicted", stalls, most),
     ];
     tables.into_iter().filter(|table| !table.rows.is_empty()).collect()
@@ -122,13 +119,15 @@ pub(super) fn totals(report: &Report) -> [[String; 3]; 5] {
     let Totals { bytes_to_device, bytes_to_host, evictions, peak_device_bytes, .. } = report.totals;
     let Stalls { total_ns, p50_ns, p90_ns, p99_ns, max_ns } = report.stalls;
     let [p50, p90, p99, max] = [p50_ns, p90_ns, p99_ns, max_ns].map(time);
+    let reached = Some(report.totals.bytes_in_place).filter(|&bytes| bytes > 0);
+    let reached = reached.map(|bytes| format!("and {} reached in place", size(bytes)));
     let kinds = format!(
         "{device_faults} on devices, {remap_faults} only mapped, {in_place_faults} in place"
     );
     [
         ["faults".into(), faults.to_string(), kinds],
         ["stalled".into(), time(total_ns), format!("p50 {p50}, p90 {p90}, p99 {p99}, max {max}")],
-        ["to device".into(), size(bytes_to_device), String::new()],
+        ["to device".into(), size(bytes_to_device), reached.unwrap_or_default()],
         ["to host".into(), size(bytes_to_host), String::new()],
         [
             "evictions".into(),

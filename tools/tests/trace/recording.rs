@@ -42,13 +42,35 @@ fn two_devices() -> uvm_runtime::Builder {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn what_a_gpu_reaches_in_place_is_traced_with_its_reason() {
+    let (trace, counters) = Trace::of(Runtime::builder().cuda_device(CHUNK_SIZE), |rt| {
+        let (held, large) = (named(rt, "held", 1), named(rt, "large", 3));
+        let _hold = held.hold(..).unwrap();
+        drop(rt.device(0).unwrap().lend_all().unwrap());
+        read(&large);
+    });
+    let (report, mut reasons) = (trace.json(), trace.records("in-place"));
+    reasons.sort_by_key(|record| record["address"].as_u64());
+    assert_eq!(column(&json!(reasons), "reason"), ["hold", "capacity"]);
+    assert_eq!(report["totals"]["bytes_in_place"], counters.bytes_in_place);
+    let buffers =
+        ["held", "large"].map(|name| &row(&report["buffers"], "name", name)["bytes_in_place"]);
+    assert_eq!(buffers, [CHUNK_SIZE, 2 * CHUNK_SIZE]);
+    assert!(crate::stdout(trace.report(&[])).contains("and 6 MiB reached in place"));
+}
+
+#[test]
 fn the_totals_equal_the_counters_and_every_table_adds_up_to_them() {
     let (trace, counters) = Trace::of(two_devices(), everything);
     let (report, mut counters) = (trace.json(), json!(counters));
     counters.as_object_mut().unwrap().remove("policy_failures");
     assert_eq!(report["totals"], counters);
     for (key, count) in counters.as_object().unwrap() {
-        assert!(count != 0 || key == "thrash_faults", "the program has no {key}");
+        assert!(
+            count != 0 || key == "thrash_faults" || key == "bytes_in_place",
+            "the program has no {key}"
+        );
     }
     for table in ["buffers", "lines"] {
         for key in ["faults", "bytes_to_device", "bytes_to_host", "evictions"] {

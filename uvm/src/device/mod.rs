@@ -11,9 +11,10 @@ use std::fmt::{self, Debug};
 use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use crate::gang::Priority;
-use crate::pages::PageTable;
+use crate::pages::{PageTable, Placed};
 use crate::space::SliceGuard;
 use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Location, Result, Span, fail};
 
@@ -161,9 +162,20 @@ pub(crate) trait DevicePageTable: Debug + Send + Sync {
     /// Whether accesses fail unless they are [permitted](Self::permit).
     fn is_checked(&self) -> bool;
 
-    /// If accesses are checked, lets the device's work do with each chunk of `span` what `allowed`
-    /// says at that moment, and no more.
-    fn permit(&self, span: Span, allowed: &dyn Fn(Chunk) -> Option<Access>) -> Result<()>;
+    /// Lets the device's work do with `chunk` what `allowed` says at that moment, and no more.
+    fn permit(&self, chunk: Chunk, allowed: &dyn Fn() -> Option<Access>) -> Result<()>;
+
+    /// Lets the device reach the frames of `run` at their chunks' addresses, wherever the CPU has
+    /// them from now on. The chunks are consecutive, in one extent that is not backed, and have their
+    /// frames' own pages mapped writable.
+    fn anchor(&self, run: &[Placed]) -> Result<()>;
+
+    /// Undoes every [`anchor`](Self::anchor) in `extent`, and says whether it could: it cannot while
+    /// any kernel runs, and waits for `patience` at most.
+    fn withdraw(&self, extent: Span, patience: Duration) -> bool;
+
+    /// The most bytes that can be anchored at once.
+    fn pinnable(&self) -> usize;
 
     /// Lets the device's work reach force-host memory, until [`detach`](Self::detach).
     fn attach(&self, addresses: Range<usize>) -> Result<()>;

@@ -4,9 +4,11 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::executor::Executor;
 use super::{Engine, housekeeper, reserve};
+use crate::space::Space;
 use crate::trace::record::Event;
 use crate::{Bytes, CHUNK_SIZE, Result, Span, fail};
 
@@ -103,22 +105,45 @@ impl Engine {
         let mut allocation =
             Allocation { engine: Arc::clone(self), addresses, placement, attached: false };
         if let Some((_, table)) = self.executor.hardware.gpu() {
-            table.attach(allocation.addresses())?;
+            housekeeper::with_pins_to_spare(&self.executor, || {
+                table.attach(allocation.addresses())
+            })?;
             allocation.attached = true;
         }
         Ok(allocation.traced())
     }
 }
 
-/// Frees the frames of the managed allocation at `span`, once no job is using them, and forgets it.
-fn vacate(executor: &Executor, span: Span) {
+/// Addresses that are free again once this is dropped.
+#[derive(Debug)]
+struct Vacated(&'static Space, Span);
+
+impl Drop for Vacated {
+    fn drop(&mut self) {
+        // SAFETY: the span was taken for an allocation that is gone.
+        unsafe { self.0.release(self.1) };
+    }
+}
+
+/// Frees the frames of the managed allocation at `addresses`, once no job is using them, and
+/// calls `erased`.
+///
+/// If running kernels keep the GPU from letting go of it, the housekeeper finishes the job.
+fn vacate(executor: &Executor, addresses: Vacated, erased: impl FnOnce()) {
+    let span = addresses.1;
     executor.update(|tables| tables.allocations.insert(span.start(), (span, true)));
     reserve::erase(executor, span);
-    executor.hardware.gpu().inspect(|&(gpu, _)| housekeeper::retire(executor, gpu, span));
-    executor.update(|tables| {
-        tables.hints.clear(span);
-        tables.allocations.remove(&span.start());
+    erased();
+    housekeeper::release(executor, span, Duration::ZERO);
+    let forgotten = executor.update(|tables| {
+        let pinned = tables.gpu.is_some_and(|gpu| tables.ledger(gpu).is_in_place(span));
+        (!pinned).then(|| tables.forget(span))
     });
+    if forgotten.is_none() {
+        // SAFETY: the allocation is gone.
+        unsafe { addresses.0.close(span) };
+        executor.update(|tables| tables.unfinished_frees.push((span, Box::new(addresses))));
+    }
 }
 
 impl Allocation {
@@ -157,16 +182,20 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        let span = Span::covering(self.addresses());
-        let emptied = self.engine.executor().map(|executor| match executor.hardware.gpu() {
-            _ if self.placement == Placement::Managed => vacate(executor, span),
-            Some((_, table)) if self.attached => table.detach(self.addresses()),
-            _ => {}
-        });
-        self.engine.tracer().record(|| Event::Free { address: self.addresses.start as u64 });
-        if emptied.is_ok() && self.placement != Placement::Borrowed {
-            // SAFETY: the span was taken for this allocation, which is gone.
-            unsafe { self.engine.space.release(span) };
+        let Ok(executor) = self.engine.executor() else { return };
+        let addresses = (self.placement != Placement::Borrowed)
+            .then(|| Vacated(self.engine.space, Span::covering(self.addresses())));
+        // The record must come before the addresses can be used again.
+        let record =
+            || self.engine.tracer().record(|| Event::Free { address: self.addresses.start as u64 });
+        match (addresses, executor.hardware.gpu()) {
+            (Some(addresses), _) if self.placement == Placement::Managed => {
+                vacate(executor, addresses, record)
+            }
+            (_addresses, gpu) => {
+                gpu.filter(|_| self.attached).inspect(|(_, table)| table.detach(self.addresses()));
+                record();
+            }
         }
     }
 }

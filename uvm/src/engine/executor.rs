@@ -11,9 +11,11 @@ use std::time::Instant;
 
 use crossbeam::channel::Sender;
 
-use super::planner::{Action, Cause, Job, Leg, Move, Next, Outcome, frames_needed};
+use super::planner::{
+    Action, Cause, Change, ChangeKind, Job, Leg, Move, Next, Outcome, frames_needed,
+};
 use super::tables::Tables;
-use crate::device::{Completion, Frame, Hardware, Transfer};
+use crate::device::{Completion, Frame, Hardware, Transfer, Vacant};
 use crate::gang::Priority;
 use crate::pages::{Placed, Shared};
 use crate::policy::Advisers;
@@ -23,10 +25,11 @@ use crate::trace::Tracer;
 use crate::{Bytes, CHUNK_SIZE, Location, Result, fail, journal, machine};
 
 pub(super) struct Executor {
+    /// It is dropped first, so that the GPU lets go of addresses before the tables free them.
+    pub(super) hardware: Hardware,
     tables: Mutex<Tables>,
     /// Notified when the tables' version changes.
     changed: Condvar,
-    pub(super) hardware: Hardware,
     pub(super) advisers: Advisers,
     pub(super) tracer: Tracer,
     /// The largest read-ahead window.
@@ -242,12 +245,22 @@ impl<'a> Execution<'a> {
                 frames.iter().for_each(|placed| pages.allow_writes(placed.chunk));
                 paged(Vec::new())
             }
-            Action::Back(gpu, extent) => {
-                Outcome::Changed(gpu, extent, hardware.table(gpu).back(extent).map(|()| true))
+            Action::Expose(unmapped, mapped) => {
+                // SAFETY: see `action`.
+                paged(unsafe { pages.map_own_pages(&unmapped, &mapped) })
             }
-            Action::Retire(gpu, extent) => {
-                hardware.table(gpu).retire(extent);
-                Outcome::Changed(gpu, extent, Ok(false))
+            Action::Anchor(gpu, run) => Outcome::Anchored(hardware.table(gpu).anchor(&run)),
+            Action::Change(change @ Change { gpu, extent, kind }) => {
+                let table = hardware.table(gpu);
+                let made = match kind {
+                    ChangeKind::Back => table.back(extent).map(|()| true),
+                    ChangeKind::Retire => {
+                        table.retire(extent);
+                        Ok(true)
+                    }
+                    ChangeKind::Withdraw(patience) => Ok(table.withdraw(extent, patience)),
+                };
+                Outcome::Changed(change, made)
             }
             Action::Rank { device, incoming, count } => {
                 Outcome::Ranked(advisers.victims(device, incoming, count))
@@ -271,15 +284,16 @@ impl<'a> Execution<'a> {
         let hardware = &self.executor.hardware;
         let mut transfers = vec![Vec::new(); hardware.places.len()];
         for (slot, place) in hardware.places.iter().enumerate() {
-            let arrives = |planned: &&Move| planned.to.slot() == slot;
-            let chunks: Vec<_> =
-                wave.moves.iter().filter(arrives).map(|planned| planned.chunk).collect();
             let arrivals =
-                wave.moves.iter().zip(&mut wave.frames).filter(|(planned, _)| arrives(planned));
-            for ((&Move { from, to, .. }, frame), vacant) in
-                arrivals.zip(place.pool.take(&chunks, self.priority)?)
-            {
-                *frame = Some(vacant.frame);
+                || wave.moves.iter().enumerate().filter(|(_, planned)| planned.to.slot() == slot);
+            let unanchored = arrivals().filter(|(_, planned)| planned.into.is_none());
+            let chunks: Vec<_> = unanchored.map(|(_, planned)| planned.chunk).collect();
+            let mut taken = place.pool.take(&chunks, self.priority)?.into_iter();
+            for (index, &Move { from, to, into, .. }) in arrivals() {
+                let vacant =
+                    into.map(|frame| Vacant { frame, zeroed: false }).or_else(|| taken.next());
+                let vacant = vacant.expect("the pool gave a frame for each chunk");
+                wave.frames[index] = Some(vacant.frame);
                 if from.is_some() || !vacant.zeroed {
                     let carrier = hardware.carrier(from.map(|(from, _)| from), to);
                     let (from, inbound) = (from.map(|(_, frame)| frame), carrier == to);
@@ -309,7 +323,7 @@ impl<'a> Execution<'a> {
         let filled =
             moves.iter().zip(frames).filter_map(|(planned, frame)| Some((planned, frame?)));
         if let Err(error) = outcome {
-            filled.for_each(|(planned, frame)| {
+            filled.filter(|(planned, _)| planned.into.is_none()).for_each(|(planned, frame)| {
                 self.executor.hardware.place(planned.to).pool.give(frame, true)
             });
             return Outcome::Landed(Err(error), took);

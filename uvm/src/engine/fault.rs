@@ -188,10 +188,10 @@ impl Serving {
         let (to, answer) = self.decide(tables, chunk);
         (self.answer, self.attempts) = (answer, self.attempts + 1);
 
-        let advised = advised_place(tables, chunk, side);
+        let advised = tables.advised_place(chunk, side);
         let belongs = |&other: &Chunk| {
             let state = tables.chunks.get(other);
-            let alike = advised_place(tables, other, side) == advised;
+            let alike = tables.advised_place(other, side) == advised;
             state.mapping.is_none() && alike && (to == side || state.frame(to).is_some())
         };
         let above = Span::from(chunk.after(1)..self.window.end()).iter();
@@ -219,7 +219,7 @@ impl Serving {
             (reachable, if reachable == side { Answer::Fetched } else { Answer::InPlace })
         } else if state.frame(side).is_some() {
             (side, Answer::Remapped)
-        } else if let Some(place) = advised_place(tables, chunk, side) {
+        } else if let Some(place) = tables.advised_place(chunk, side) {
             (place, Answer::InPlace)
         } else if tables.need(chunk, side) != Need::Eviction {
             (side, Answer::Fetched)
@@ -245,12 +245,4 @@ impl Serving {
             warn(format_args!("a chunk that was touched could not migrate: {error}"))
         });
     }
-}
-
-/// The other location at which advice has `side` use `chunk`.
-fn advised_place(tables: &Tables, chunk: Chunk, side: Location) -> Option<Location> {
-    let hints = tables.hints.get(chunk);
-    let birthplace = hints.preferred().filter(|&place| place == Location::Host);
-    let place = tables.chunks.get(chunk).residency().locations().next().or(birthplace)?;
-    (hints.leaves_in_place(side, place) && tables.is_mappable(place)).then_some(place)
 }

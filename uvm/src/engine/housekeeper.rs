@@ -1,19 +1,26 @@
-//! The thread that does for a GPU what only the passing of time calls for.
+//! Giving back what a GPU no longer needs, and the thread that does so as time passes.
 //!
-//! It gives back GPU memory that has stayed empty, and warns about faults that have waited too long.
-//! While there is neither idle memory nor a waiting fault, it sleeps without a timeout.
+//! The thread retires extents that have stayed empty, unpins frames that were discarded or freed
+//! while kernels ran, and warns about faults that have waited too long. While it has none of these
+//! to look after, it sleeps without a timeout.
 
 use std::sync::Weak;
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError};
 
-use super::executor::{Executor, Poll};
+use super::executor::Executor;
+use super::planner::{Aim, Cause, Leg};
+use super::tables::Tables;
 use crate::sys::process::warn;
-use crate::{Location, Result, Span, spawn, sync};
+use crate::{ErrorKind, Location, Result, Span, spawn, sync};
 
 /// Memory is given back after one to two of these, so that a loop which refills it keeps it.
 const ROUND: Duration = Duration::from_millis(500);
+/// The longest that a round holds launches back. Kernels that always overlap leave no other moment.
+const INTERRUPTION: Duration = Duration::from_millis(50);
+/// How long a call that would otherwise fail waits for the running kernels.
+const LAST_RESORT: Duration = Duration::from_secs(10);
 
 /// Starts the thread. It ends when the sender of `bell` is dropped.
 pub(super) fn start(executor: Weak<Executor>, gpu: Location, bell: Receiver<()>) -> Result<()> {
@@ -29,31 +36,43 @@ pub(super) fn start(executor: Weak<Executor>, gpu: Location, bell: Receiver<()>)
 
 /// Returns whether another round is needed.
 fn do_round(executor: &Executor, gpu: Location) -> bool {
-    let (stale, stall) = executor.update(|tables| {
-        (tables.ledger(gpu).stale(), tables.reservations.suspicious_wait(sync::now()))
-    });
+    let stall = executor.update(|tables| tables.reservations.suspicious_wait(sync::now()));
     stall.inspect(|stall| warn(stall.warning()));
-    stale.into_iter().for_each(|extent| retire(executor, gpu, extent));
-    executor.update(|tables| tables.keep_housekeeper())
+    release_extents(executor, INTERRUPTION, |tables| {
+        // Whatever had taken the card's memory may have given it back.
+        tables.ledger(gpu).relax();
+        tables.ledger(gpu).stale()
+    });
+    drop(executor.update(Tables::finish_frees));
+    executor.update(Tables::keep_housekeeper)
 }
 
-/// Gives back the memory of the idle extents in `span`.
-pub(super) fn retire(executor: &Executor, gpu: Location, span: Span) {
-    while let Some(extent) = executor.wait(|tables| {
-        let ledger = tables.ledger(gpu);
-        let idle = ledger.idle_within(span).next();
-        idle.inspect(|&extent| ledger.begin_change(extent));
-        if idle.is_none() && ledger.is_changing(span) {
-            Poll::Pending(None)
-        } else {
-            Poll::Ready(idle)
-        }
-    }) {
-        executor.hardware.table(gpu).retire(extent);
-        executor.update(|tables| {
-            tables.ledger(gpu).end_change(extent, false);
-            tables.announce();
-        });
+/// Leaves unbacked the extents in `span` that are idle, or are in place and not lent. For the
+/// latter, the running kernels must end within `patience`.
+pub(super) fn release(executor: &Executor, span: Span, patience: Duration) {
+    if let Some((gpu, _)) = executor.hardware.gpu() {
+        release_extents(executor, patience, |tables| tables.ledger(gpu).releasable(span).collect());
     }
-    executor.tidy();
+}
+
+fn release_extents(
+    executor: &Executor,
+    patience: Duration,
+    extents: impl FnOnce(&mut Tables) -> Vec<Span>,
+) {
+    let legs = |tables: &mut Tables| {
+        vec![Leg::new(Aim::Release, extents(tables).into_iter().map(Span::start)).patient(patience)]
+    };
+    executor.run(Cause::Upkeep, legs).expect("releasing an extent cannot fail");
+}
+
+/// Calls `pin`. If that runs out of memory, it unpins what no loan is using, and calls it once more.
+pub(super) fn with_pins_to_spare(executor: &Executor, pin: impl Fn() -> Result<()>) -> Result<()> {
+    match pin() {
+        Err(error) if error.kind() == ErrorKind::OutOfHostMemory => {
+            release(executor, Span::EVERYTHING, LAST_RESORT);
+            pin()
+        }
+        outcome => outcome,
+    }
 }

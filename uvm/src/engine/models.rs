@@ -2,16 +2,16 @@
 //! preemptions, and fail on a deadlock or a broken assertion.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use loom::thread;
 
-use super::planner::{Aim, Cause, Leg};
-use super::reserve::{self, Application};
+use super::planner::{Aim, Application, Cause, Leg};
 use super::rig::{GPU, Rig, THREADS, chunk, fault};
-use super::{housekeeper, run};
+use super::{housekeeper, reserve, run};
 use crate::Access::{Read, Write};
 use crate::Location::Host;
-use crate::{Access, Location, Span, ThreadId};
+use crate::{Access, Advice, Location, Span, ThreadId};
 
 /// The threads that the models' faults come from.
 const ON_HOST: i32 = 1;
@@ -44,7 +44,14 @@ impl Rig {
         let ranges = vec![(chunk(0).into(), Write)];
         let loan = reserve::lend(
             &self.executor,
-            Application { device: GPU, ranges, thread: ThreadId(3), kept: None },
+            Application {
+                device: GPU,
+                ranges,
+                thread: ThreadId(3),
+                kept: None,
+                insists: false,
+                thrifty: false,
+            },
         );
         self.machine.lock().touch_on_gpu(chunk(0), Write);
         reserve::end(&self.executor, loan.unwrap());
@@ -144,7 +151,40 @@ fn a_kernel_keeps_its_extent_from_evictions_and_from_the_housekeeper() {
         1,
         &[Rig::launch, |rig| {
             rig.prefetch(Span::new(chunk(3), 3), GPU);
-            housekeeper::retire(&rig.executor, GPU, Span::EVERYTHING);
+            housekeeper::release(&rig.executor, Span::EVERYTHING, Duration::ZERO);
+        }],
+    );
+}
+
+#[test]
+fn a_kernel_that_reaches_a_chunk_in_place_races_a_touch_and_a_prefetch() {
+    race(
+        false,
+        3,
+        &[
+            |rig| {
+                rig.executor.update(|tables| {
+                    tables.hints.update(chunk(0).into(), |hints| hints.apply(Advice::AccessedBy(1)))
+                });
+                (0..2).for_each(|_| rig.launch());
+            },
+            |rig| {
+                rig.prefetch(chunk(1).into(), GPU);
+                rig.touch(ON_HOST, Write);
+            },
+        ],
+    );
+}
+
+#[test]
+fn a_kernel_races_a_hold() {
+    race(
+        false,
+        2,
+        &[Rig::launch, |rig| {
+            let hold = reserve::hold(&rig.executor, chunk(0).into(), ThreadId(ON_HOST)).unwrap();
+            rig.machine.lock().touch(chunk(0), Write).expect("a system call would have failed");
+            reserve::end(&rig.executor, hold);
         }],
     );
 }

@@ -1,19 +1,23 @@
 //! What programs ask of their memory: prefetch, hold, lend, discard, advise and query.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use rangemap::RangeSet;
 
-use super::planner::{Aim, Cause, Leg};
-use super::reserve::{self, Application};
+use super::planner::{Aim, Application, Cause, Leg};
+use super::tables::Tables;
 use super::tables::reservations::Ticket;
-use super::{Engine, Piece, run};
+use super::{Engine, Piece, reserve, run};
 use crate::trace::record::{Entry, Event, Use};
 use crate::trace::{self, Caller};
-use crate::{Access, Advice, Location, RangeInfo, Residency, Result, Span, ThreadId, fail};
+use crate::{Access, Advice, CHUNK_SIZE, Location, RangeInfo, Residency, Result, Span, ThreadId};
 
 /// Keeps a batch's line in a trace short enough to read.
 const MOST_TRACED_ENTRIES: usize = 100_000;
+
+/// How long a prefetch waits for running kernels, if a GPU reaches its chunks in place.
+const PATIENCE: Duration = Duration::from_millis(100);
 
 /// A batch of prefetches that has been checked and is ready to run.
 #[derive(Debug)]
@@ -55,6 +59,7 @@ impl Engine {
         }
         let leg = |(slot, spans): (usize, Vec<Span>)| {
             Leg::new(Aim::Bring(Location::from_slot(slot), Access::Read), spans.into_iter().rev())
+                .patient(PATIENCE)
         };
         let legs = spans.into_iter().enumerate().map(leg).filter(|leg| !leg.is_done()).collect();
         let pieces = entries.into_iter().map(|(piece, _)| piece).collect();
@@ -69,7 +74,7 @@ impl Engine {
         Ok(prefetch)
     }
 
-    /// Brings `pieces` to `device` and keeps them there. It waits for other loans to leave room.
+    /// Lets the work of `device` use `pieces`, resident or in place, until the loan is dropped.
     #[track_caller]
     pub fn lend(
         self: &Arc<Self>,
@@ -90,7 +95,14 @@ impl Engine {
         };
         let ticket = reserve::lend(
             self.executor()?,
-            Application { device, ranges: spans(&pieces), thread, kept },
+            Application {
+                device,
+                ranges: spans(&pieces),
+                thread,
+                insists: kept.is_some(),
+                thrifty: false,
+                kept,
+            },
         )?;
         Ok(Loan { engine: Arc::clone(self), ticket, _pieces: pieces })
     }
@@ -106,9 +118,15 @@ impl Engine {
         if self.tracer().is_on() || executor.hardware.table(device).is_checked() {
             return None;
         }
-        let application =
-            Application { device, ranges: spans(pieces), thread: ThreadId::current(), kept: None };
-        let ticket = reserve::lend_if_ready(executor, application)?;
+        let application = Application {
+            device,
+            ranges: spans(pieces),
+            thread: ThreadId::current(),
+            kept: None,
+            insists: false,
+            thrifty: false,
+        };
+        let ticket = reserve::lend_if_ready(executor, &application)?;
         Some(Loan { engine: Arc::clone(self), ticket, _pieces: pieces.to_vec() })
     }
 }
@@ -133,7 +151,11 @@ impl Prefetch {
         let executor = self.engine.executor()?;
         executor.allow_head_start();
         let checked = executor.check_memory(&self.legs);
-        let moved = checked.and_then(|()| executor.run(Cause::Prefetch, |_| self.legs.clone()));
+        let plan = |tables: &mut Tables| {
+            self.entries().for_each(|(span, to)| tables.note_prefetch(span, to));
+            self.legs.clone()
+        };
+        let moved = checked.and_then(|()| executor.run(Cause::Prefetch, plan));
         moved.map_err(|error| error.context("prefetch"))
     }
 
@@ -199,12 +221,15 @@ impl Piece {
 
     /// Fails if a discard of the piece would always be refused or, if it is for `now`, at present.
     pub fn check_discard(&self, now: bool) -> Result<()> {
-        self.check_managed().map_err(|error| error.context("discard"))?;
         let span = Span::inside(self.addresses());
-        if now && self.engine().update(|tables| tables.reservations.holds_any(span))? {
-            fail!(InvalidOperation, "discard: part of the range is held: release the hold first");
-        }
-        Ok(())
+        let unheld = |()| {
+            if now {
+                self.engine().update(|tables| reserve::check_unheld(tables, span))?
+            } else {
+                Ok(())
+            }
+        };
+        self.check_managed().and_then(unheld).map_err(|error| error.context("discard"))
     }
 
     /// Frees the frames of the chunks that lie wholly inside the piece, so that they read as zero.
@@ -240,6 +265,11 @@ impl Piece {
                     tables.chunks.within(span).filter(|(_, state)| state.is_duplicated());
                 vec![Leg::new(Aim::Collapse, duplicated.map(|(chunk, _)| chunk))]
             });
+        }
+        if matches!(
+            advice,
+            Advice::UnsetReadMostly | Advice::UnsetAccessedByHost | Advice::ReadMostly
+        ) {
             run::park_idle_devices(executor);
         }
         Ok(())
@@ -257,7 +287,13 @@ impl Piece {
             for (chunk, state) in tables.chunks.within(span) {
                 chunks[Span::from(span.start()..chunk).len()] = state.residency();
             }
-            tables.hints.describe(span, chunks)
+            let in_place = tables.chunks.within(span).filter(|(_, state)| {
+                state.anchor.is_some() && state.frame(Location::Host).is_some()
+            });
+            RangeInfo {
+                bytes_in_place: in_place.count() * CHUNK_SIZE,
+                ..tables.hints.describe(span, chunks)
+            }
         })
     }
 }

@@ -9,6 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::executor::Executor;
 use super::tables::{DeviceTables, Ledger, Tables};
@@ -42,6 +43,11 @@ pub(super) fn fault(thread: i32, chunk: Chunk, access: Access) -> Fault {
     Fault { address, access, protected: false, thread, received: sync::now() }
 }
 
+/// What the GPU reaches after an anchored frame has been abandoned.
+fn dropped_pages() -> Frame {
+    Frame::at(chunk(CHUNKS))
+}
+
 /// The state of the pretend hardware.
 #[derive(Debug, Default)]
 pub(super) struct Machine {
@@ -51,6 +57,8 @@ pub(super) struct Machine {
     mapped: BTreeMap<Chunk, (Frame, Access)>,
     /// The chunks that have GPU memory at their address.
     backed: BTreeSet<Chunk>,
+    /// The host frames that the GPU reaches in place.
+    anchors: BTreeMap<Chunk, Frame>,
     /// The number of coming calls that fail, of those that can.
     pub(super) failures: u32,
     /// If set, the next frame to be shared is written first, and its chunk is noted here.
@@ -66,8 +74,9 @@ impl Machine {
 
     /// The same for a kernel on the GPU, which cannot fault.
     pub(super) fn touch_on_gpu(&mut self, chunk: Chunk, access: Access) -> u32 {
-        assert!(self.backed.contains(&chunk), "a kernel touched {chunk:?}, which nothing backs");
-        self.apply(Frame::at(chunk), access)
+        let resident = self.backed.contains(&chunk).then(|| Frame::at(chunk));
+        let frame = resident.or(self.anchors.get(&chunk).copied());
+        self.apply(frame.expect("a kernel touched a chunk that nothing backs"), access)
     }
 
     pub(super) fn value(&self, frame: Frame) -> u32 {
@@ -171,7 +180,10 @@ impl PageTable for Part {
             .collect()
     }
 
-    unsafe fn map_own_pages(&self, unmapped: &[Placed], _: &[Placed]) -> Vec<Refusal> {
+    unsafe fn map_own_pages(&self, unmapped: &[Placed], mapped: &[Placed]) -> Vec<Refusal> {
+        for placed in mapped {
+            assert_eq!(self.0.lock().mapping(placed.chunk), Some((placed.frame, Access::Write)));
+        }
         // SAFETY: nothing here is real memory.
         unsafe { self.map(unmapped) }
     }
@@ -197,7 +209,12 @@ impl PageTable for Part {
     }
 
     unsafe fn abandon(&self, placed: Placed) {
-        self.0.lock().mapped.remove(&placed.chunk).expect("the chunk is mapped");
+        let mut machine = self.0.lock();
+        machine.mapped.remove(&placed.chunk).expect("the chunk is mapped");
+        if machine.anchors.get(&placed.chunk) == Some(&placed.frame) {
+            machine.frames.remove(&placed.frame);
+            machine.anchors.insert(placed.chunk, dropped_pages());
+        }
     }
 
     fn is_absent(&self, _: usize) -> bool {
@@ -231,6 +248,10 @@ impl Pool for Part {
     fn give(&self, frame: Frame, _: bool) {
         let mut machine = self.0.lock();
         machine.assert_parked(frame);
+        assert!(
+            machine.anchors.values().all(|&anchor| anchor != frame),
+            "the GPU reaches a free frame"
+        );
         assert_eq!(machine.frames.remove(&frame).map(|(pool, _)| pool), Some(self.1));
     }
 
@@ -269,9 +290,11 @@ impl DevicePageTable for Part {
 
     fn back(&self, extent: Span) -> Result<()> {
         let mut machine = self.0.lock();
-        machine.try_call()?;
+        machine.try_call().map_err(|error| ErrorKind::OutOfDeviceMemory.error(error))?;
         assert!(
-            extent.iter().all(|chunk| machine.backed.insert(chunk)),
+            extent
+                .iter()
+                .all(|chunk| machine.backed.insert(chunk) && !machine.anchors.contains_key(&chunk)),
             "{extent:?} was backed twice"
         );
         assert!(machine.backed.len() <= CAPACITY, "the GPU is over capacity");
@@ -291,8 +314,39 @@ impl DevicePageTable for Part {
         false
     }
 
-    fn permit(&self, _: Span, _: &dyn Fn(Chunk) -> Option<Access>) -> Result<()> {
+    fn permit(&self, _: Chunk, _: &dyn Fn() -> Option<Access>) -> Result<()> {
+        unreachable!("accesses are not checked")
+    }
+
+    fn anchor(&self, run: &[Placed]) -> Result<()> {
+        let mut machine = self.0.lock();
+        machine.try_call()?;
+        if run.iter().any(|placed| machine.anchors.get(&placed.chunk) == Some(&dropped_pages())) {
+            crate::fail!(OutOfResources, "the GPU still reaches dropped pages there");
+        }
+        for &Placed { chunk, frame } in run {
+            assert_eq!(
+                machine.mapping(chunk),
+                Some((frame, Access::Write)),
+                "pinning it would fault"
+            );
+            assert!(
+                machine.anchors.insert(chunk, frame).is_none() && !machine.backed.contains(&chunk)
+            );
+        }
         Ok(())
+    }
+
+    fn withdraw(&self, extent: Span, _: Duration) -> bool {
+        let mut machine = self.0.lock();
+        machine
+            .try_call()
+            .map(|()| machine.anchors.retain(|&chunk, _| !extent.contains(chunk)))
+            .is_ok()
+    }
+
+    fn pinnable(&self) -> usize {
+        usize::MAX
     }
 
     fn attach(&self, _: Range<usize>) -> Result<()> {

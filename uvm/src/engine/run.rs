@@ -81,11 +81,16 @@ pub(super) fn prepare(executor: &Executor, device: Location, arguments: &[Span],
 /// Parks the chunks that have copies only on devices which are not running.
 pub(super) fn park_idle_devices(executor: &Executor) {
     // A chunk that will not move is reached in place, which is just as right.
-    _ = executor.run(Cause::Upkeep, |tables| vec![Leg::new(Aim::Park, of_idle_devices(tables))]);
+    _ = executor.run(Cause::Upkeep, |tables| vec![idle_devices(tables)]);
+}
+
+pub(super) fn idle_devices(tables: &Tables) -> Leg {
+    Leg::new(Aim::Park, of_idle_devices(tables))
 }
 
 fn of_idle_devices(tables: &Tables) -> impl Iterator<Item = Chunk> {
-    tables.chunks.mapped(Span::EVERYTHING, |copies| tables.runs.are_idle(copies))
+    let idle = tables.chunks.mapped(Span::EVERYTHING, |copies| tables.runs.are_idle(copies));
+    idle.filter(|&chunk| tables.advised_place(chunk, Location::Host).is_none())
 }
 
 impl Drop for Run {

@@ -99,7 +99,6 @@ pub(crate) trait PageTable: Debug + Send + Sync {
     /// As [`map`](Self::map), but always with the frame's own pages, so that a GPU can pin them at
     /// the chunk's address. The chunks in `mapped` are mapped writable already, and those of them
     /// that were mapped by copying are refused with `ENOMEM`.
-    #[allow(dead_code, reason = "no device reaches host memory in place yet")]
     unsafe fn map_own_pages(&self, unmapped: &[Placed], mapped: &[Placed]) -> Vec<Refusal>;
 
     /// Maps parked frames that have other copies, read-only, and gives a result for each in order.

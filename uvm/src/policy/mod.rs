@@ -10,6 +10,7 @@ mod fifo;
 mod isolated;
 mod sequential;
 mod thrash;
+mod turns;
 
 pub(crate) use adaptive::Adaptive;
 pub(crate) use advisers::{Advisers, News};
@@ -17,6 +18,7 @@ pub(crate) use fifo::Fifo;
 pub(crate) use isolated::Isolated;
 pub(crate) use sequential::Sequential;
 pub(crate) use thrash::ThrashGuard;
+pub(crate) use turns::{FEW, TurnGuard};
 
 use crate::{Access, Chunk, Location, Span};
 

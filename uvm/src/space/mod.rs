@@ -212,7 +212,6 @@ impl Space {
     /// # Safety
     ///
     /// As [`release`](Self::release).
-    #[allow(dead_code, reason = "no device reaches host memory in place yet")]
     pub(crate) unsafe fn close(&self, span: Span) {
         // SAFETY: passed on to the caller.
         unsafe { self.shut(span) };

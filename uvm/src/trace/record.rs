@@ -95,6 +95,13 @@ pub enum Event {
         evicted: bool,
         request: u64,
     },
+    InPlace {
+        address: u64,
+        bytes: u64,
+        device: Place,
+        reason: Reason,
+        request: u64,
+    },
     Peak {
         bytes: u64,
     },
@@ -249,6 +256,22 @@ pub struct Migration {
     pub duration: u64,
     /// A hash of a few of the chunk's bytes, if the host is at either end.
     pub sample: Option<u32>,
+}
+
+/// Why a GPU reaches chunks in place.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Reason {
+    /// There was no room for them on the GPU, or they could not be moved while kernels ran.
+    Capacity,
+    Advice,
+    Hold,
+    /// The thrash guard saw the host and the GPU take turns with them.
+    Guard,
+    /// A reason of a later version.
+    #[serde(other)]
+    Unknown,
 }
 
 /// Why a chunk migrated.

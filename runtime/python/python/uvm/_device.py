@@ -85,14 +85,14 @@ class Device:
         return Stream(self._native.stream(), self._places, self._busy)
 
     def lend(self, *arrays: Array) -> AbstractContextManager[tuple[_loan.Lent, ...]]:
-        """Keeps `arrays` on the device for a `with` block, which gets a `Lent` for each.
+        """Lends `arrays` to the device for a `with` block, which gets a `Lent` for each.
 
-        They have arrived when the block starts. Each stays until the block has ended, the tensors
+        They are ready when the block starts. Each stays until the block has ended, the tensors
         made from it are gone, and the GPU has done the work that was queued by then on any stream.
         Pass `array.read_only()` for one that will not be written.
 
-        Raises `Error` if an array is held, or if they do not fit beside what this thread has lent.
-        What other threads have lent is waited for, and Ctrl-C does not interrupt that.
+        What does not fit beside this thread's other loans, and what is held, is reached in place.
+        Room that other threads' loans take is waited for, and Ctrl-C does not interrupt that.
         """
         return _loan.lend(self._native, arrays)
 

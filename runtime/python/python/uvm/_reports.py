@@ -34,6 +34,8 @@ class Counters:
     """Chunks put out of a device's pool to make room."""
     peak_device_bytes: int
     """The most that any one device's pool has held."""
+    bytes_in_place: int = 0
+    """Bytes that loans have let a GPU reach on the host. A chunk counts once for each loan."""
 
     def since(self, earlier: Self) -> Self:
         """What happened after `earlier` was read. `peak_device_bytes` stays the overall peak."""
@@ -54,6 +56,9 @@ class RangeInfo:
     read_mostly: bool
     preferred_location: Location | None
     accessed_by: tuple[int, ...]
+    accessed_by_host: bool = False
+    bytes_in_place: int = 0
+    """The bytes of its chunks that a GPU has reached on the host, and that are still there."""
     last_prefetch: Location | None
     """Where the range was last asked to be prefetched, whether or not it went."""
     chunks: tuple[frozenset[Location], ...] = dataclasses.field(repr=False)
@@ -73,6 +78,8 @@ class RangeInfo:
             read_mostly=info["read_mostly"],
             preferred_location=None if preferred is None else from_place(preferred),
             accessed_by=tuple(info["accessed_by"]),
+            accessed_by_host=info["accessed_by_host"],
+            bytes_in_place=info["bytes_in_place"],
             last_prefetch=None if last is None else from_place(last),
             chunks=tuple(frozenset(map(from_place, copies)) for copies in info["chunks"]),
             _places=places,

@@ -30,7 +30,7 @@ class Advice(enum.Enum):
     """Data at the location that is given is evicted last."""
     UNSET_PREFERRED_LOCATION = enum.auto()
     ACCESSED_BY = enum.auto()
-    """The kernels of the device that is given reach the range where it is, if they can."""
+    """The location that is given reaches the range where it is, if it can."""
     UNSET_ACCESSED_BY = enum.auto()
 
 

@@ -156,6 +156,14 @@ impl Replay {
                     );
                 }
             }
+            Event::InPlace { address, bytes, request, .. } => {
+                self.charge(
+                    runtime,
+                    address,
+                    request,
+                    Paging { bytes_in_place: bytes, ..Paging::default() },
+                );
+            }
             Event::Peak { bytes } => {
                 self.totals.peak_device_bytes = self.totals.peak_device_bytes.max(bytes);
             }
@@ -362,6 +370,8 @@ impl Replay {
     fn charge(&mut self, runtime: u32, address: u64, request: u64, paging: Paging) {
         self.totals.bytes_to_device += paging.bytes_to_device;
         self.totals.bytes_to_host += paging.bytes_to_host;
+        self.totals.bytes_in_place =
+            self.totals.bytes_in_place.saturating_add(paging.bytes_in_place);
         self.totals.evictions += paging.evictions;
         let live = self.allocation(runtime, address);
         live.paging += paging;

@@ -96,10 +96,7 @@ impl Block {
         // SAFETY: the call only writes `handle`.
         let create =
             || unsafe { cu::cuMemCreate(&mut handle, chunks * CHUNK_SIZE, &properties, 0) };
-        context.call(
-            "taking memory on the GPU (is something else using it? Lower the device's capacity)",
-            create,
-        )?;
+        context.call("taking memory on the GPU", create)?;
         Ok(Self { context, handle, chunks })
     }
 
@@ -135,10 +132,11 @@ pub(super) struct View {
 }
 
 impl View {
+    pub(super) fn is_writable(&self) -> bool {
+        self.access == Some(Access::Write)
+    }
+
     pub(super) fn allow(&mut self, access: Access) -> Result<()> {
-        if self.access == Some(access) {
-            return Ok(());
-        }
         let flags = match access {
             Access::Read => cu::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
             Access::Write => cu::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,

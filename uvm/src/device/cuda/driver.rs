@@ -147,6 +147,16 @@ impl Context {
         Pause { _exclusive: (!crate::forked()).then(|| self.kernels.write()) }
     }
 
+    /// The same, unless the running kernels outlast `patience`.
+    pub(super) fn pause_within(&self, patience: Duration) -> Option<Pause<'_>> {
+        match crate::forked() {
+            true => Some(self.pause()),
+            false => {
+                self.kernels.try_write_for(patience).map(|guard| Pause { _exclusive: Some(guard) })
+            }
+        }
+    }
+
     /// Waits until no kernel happens to be running. Kernels that always overlap leave no such
     /// moment, so now and then it holds new ones back, but only briefly: one may never end.
     pub(super) fn lull(&self) -> Pause<'_> {

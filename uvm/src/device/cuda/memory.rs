@@ -9,7 +9,8 @@
 
 use std::collections::HashMap;
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -18,8 +19,9 @@ use super::driver::Context;
 use super::pins::Pins;
 use crate::device::{DevicePageTable, Frame, Pool, Vacant};
 use crate::gang::Priority;
+use crate::pages::Placed;
 use crate::space::SliceGuard;
-use crate::{Access, Chunk, Result, Span};
+use crate::{Access, Chunk, ErrorKind, Result, Span, warn};
 
 #[derive(Debug)]
 pub(super) struct Memory {
@@ -29,6 +31,7 @@ pub(super) struct Memory {
     /// The extents that are backed, by first chunk.
     extents: Mutex<HashMap<Chunk, Extent>>,
     spare: Mutex<Vec<Block>>,
+    warned: Once,
 }
 
 /// The fields are in the order that they must be dropped.
@@ -43,7 +46,14 @@ struct Extent {
 
 impl Memory {
     pub(super) fn new(context: &'static Context, checked: bool, pins: Arc<Pins>) -> Self {
-        Self { context, checked, pins, extents: Mutex::default(), spare: Mutex::default() }
+        Self {
+            context,
+            checked,
+            pins,
+            extents: Mutex::default(),
+            spare: Mutex::default(),
+            warned: Once::new(),
+        }
     }
 
     /// A block of `chunks` chunks. The spare ones are released before a new one is made, so that
@@ -55,7 +65,17 @@ impl Memory {
         }
         spare.clear();
         drop(spare);
-        Block::new(self.context, chunks)
+        Block::new(self.context, chunks).inspect_err(|error| {
+            if error.kind() == ErrorKind::OutOfDeviceMemory {
+                self.warned.call_once(|| warn("something else has taken the GPU's memory, so less fits on it than its capacity allows. The rest is reached on the host, which is slower"));
+            }
+        })
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.pins.withdraw(Span::EVERYTHING, Duration::MAX);
     }
 }
 
@@ -108,19 +128,32 @@ impl DevicePageTable for Memory {
         self.checked
     }
 
-    fn permit(&self, span: Span, allowed: &dyn Fn(Chunk) -> Option<Access>) -> Result<()> {
-        for chunk in span.iter().take_while(|_| self.checked) {
-            // Asked with the extents locked, so that of two racing calls the later answer is applied last.
-            let mut extents = self.extents.lock();
-            let Some(Extent { view, block, .. }) = extents.get_mut(&chunk) else { continue };
-            match (view, allowed(chunk)) {
-                (Some(view), Some(access)) => view.allow(access)?,
-                (view, access) => {
-                    *view = access.map(|access| block.map(chunk, access)).transpose()?
-                }
+    fn permit(&self, chunk: Chunk, allowed: &dyn Fn() -> Option<Access>) -> Result<()> {
+        // Asked with the extents locked, so that of two racing calls the later answer is applied last.
+        let mut extents = self.extents.lock();
+        let Some(Extent { view, block, .. }) = extents.get_mut(&chunk) else { return Ok(()) };
+        match (view, allowed()) {
+            // Changing the rights of a mapping harms the kernels that are using it, even to add one.
+            (Some(view), Some(Access::Write)) if !view.is_writable() => {
+                let _pause = self.context.pause();
+                view.allow(Access::Write)?;
             }
+            (Some(_), Some(_)) => {}
+            (view, access) => *view = access.map(|access| block.map(chunk, access)).transpose()?,
         }
         Ok(())
+    }
+
+    fn anchor(&self, run: &[Placed]) -> Result<()> {
+        self.pins.anchor(run)
+    }
+
+    fn withdraw(&self, extent: Span, patience: Duration) -> bool {
+        self.pins.withdraw(extent, patience)
+    }
+
+    fn pinnable(&self) -> usize {
+        self.pins.pinnable()
     }
 
     fn attach(&self, addresses: Range<usize>) -> Result<()> {

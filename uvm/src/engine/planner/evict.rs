@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::{Action, Cause, Job, Task};
 use crate::engine::tables::{DeviceTables, Goal, Tables};
-use crate::{Chunk, ErrorKind, Location, Span};
+use crate::{Chunk, Location, Span};
 
 /// How far down the policy's ranking to look for something better than an unused prefetch.
 const UNUSED_SEARCH: usize = 1024;
@@ -64,15 +64,12 @@ impl Job {
         match self.cause {
             _ if !victims.is_empty() || coming > 0 => {}
             Cause::Prefetch | Cause::Loan if contended => {}
-            Cause::Loan => self.fail(
-                ErrorKind::OutOfDeviceMemory
-                    .error(format_args!("nothing on {device} can be evicted")),
-            ),
+
             _ => self.legs[leg].abandon(),
         }
         for chunk in victims.into_iter().flat_map(Span::iter) {
             if tables.chunks.get(chunk).frame(device).is_some() {
-                self.replan |= self.admit(tables, chunk, Goal::Evicted(device)).is_none();
+                self.evict(tables, chunk, device);
             }
         }
         None
@@ -133,7 +130,7 @@ impl Job {
                 .iter()
                 .any(|leg| leg.destination() == Some(device) && leg.chunks.contains(&chunk));
             // A chunk that is lent to another device may go: its loan takes it from wherever it is.
-            let lent = tables.reservations.loan_of(chunk).is_some_and(|(to, _)| to == device);
+            let lent = tables.reservations.keeps_resident(device, chunk.into());
             if own || lent || self.stuck.contains(&chunk) || self.homeless.contains(&chunk) {
                 Standing::Never
             } else if state.busy || state.wanted > 0 {

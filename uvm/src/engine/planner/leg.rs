@@ -1,6 +1,7 @@
 //! What a job is asked to do, and the rules for which chunks it may take.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use rangemap::RangeSet;
 
@@ -38,6 +39,10 @@ impl Cause {
 pub(crate) enum Aim {
     /// Bring them to a location. Writing needs the only copy, and reading may add one.
     Bring(Location, Access),
+    /// Let the GPU reach them on the host.
+    InPlace,
+    /// Leave unbacked the GPU's extents that begin with them.
+    Release,
     /// Map those that have a parked copy at a location.
     Map(Location),
     Park,
@@ -54,6 +59,7 @@ pub(super) enum Turn {
     /// Come back to it when another job has let go of it.
     Wait,
     Go(Goal),
+    Release,
 }
 
 /// Chunks with one aim.
@@ -62,6 +68,8 @@ pub(crate) struct Leg {
     pub(crate) aim: Aim,
     /// All of them. The job never evicts these to make room for each other.
     pub(crate) chunks: RangeSet<Chunk>,
+    /// How long to wait for running kernels, if they keep an extent from being withdrawn.
+    pub(super) patience: Duration,
     /// Those still to do, the most urgent first.
     queue: VecDeque<Span>,
 }
@@ -77,7 +85,16 @@ impl Leg {
                 _ => queue.push_back(span),
             }
         }
-        Self { aim, chunks: queue.iter().map(|span| span.range()).collect(), queue }
+        let chunks = queue.iter().map(|span| span.range()).collect();
+        Self { aim, chunks, patience: Duration::ZERO, queue }
+    }
+
+    pub(crate) fn patient(self, patience: Duration) -> Self {
+        Self { patience, ..self }
+    }
+
+    pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
+        self.chunks.iter().cloned().map(Span::from)
     }
 
     /// The location that the chunks are brought to, if they are.
@@ -113,6 +130,10 @@ impl Leg {
         let (reserved, state) = (tables.reserved_at(chunk), tables.chunks.get(chunk));
         let (goal, patient) = match self.aim {
             Aim::Erase => (Goal::Erased, true),
+            Aim::Release => return Turn::Release,
+            Aim::InPlace => {
+                (Goal::InPlace { held: tables.reservations.is_held(chunk), exposed: false }, true)
+            }
             // Only a fault's chunks can be freed under it: the other jobs keep theirs alive.
             _ if tables.live_allocation(chunk).is_none() => return Turn::Skip,
             Aim::Bring(location, access) => {
@@ -135,6 +156,9 @@ impl Leg {
                 (Goal::At { location, sole, mapped }, patient)
             }
             Aim::Park if state.mapping.is_none() => return Turn::Skip,
+            Aim::Park if reserved == tables.gpu && tables.is_lent_in_place(chunk) => {
+                (Goal::Parked, true)
+            }
             Aim::Park if reserved.is_some() => {
                 tables.chunks.update(chunk, |state| state.reserved = true);
                 return Turn::Skip;
@@ -167,9 +191,13 @@ pub(crate) fn frames_needed(tables: &Tables, legs: &[Leg]) -> Vec<usize> {
     let places = tables.devices.len() + 1;
     let (mut arriving, mut departing) = (vec![0; places], vec![0; places]);
     for leg in legs {
-        let Aim::Bring(to, access) = leg.aim else { continue };
+        let (to, access) = match leg.aim {
+            Aim::Bring(to, access) => (to, access),
+            Aim::InPlace => (Location::Host, Access::Write),
+            _ => continue,
+        };
         let mut space = tables.device(to).map_or(usize::MAX, |device| device.ledger.capacity());
-        for span in leg.chunks.iter().cloned().map(Span::from) {
+        for span in leg.spans() {
             let span = Span::new(span.start(), span.len().min(space));
             space -= span.len();
             arriving[to.slot()] += span.len();

@@ -10,8 +10,11 @@
 //!
 //! A job sleeps only when it has nothing in flight and nothing busy, so jobs cannot deadlock.
 
+mod action;
 mod evict;
+mod extents;
 mod leg;
+mod placement;
 #[cfg(test)]
 mod tests;
 
@@ -20,65 +23,16 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub(super) use self::action::{Action, Move, Outcome};
+use self::extents::Clearance;
+pub(super) use self::extents::{Change, ChangeKind};
 use self::leg::Turn;
 pub(super) use self::leg::{Aim, Cause, Leg, frames_needed};
-use super::tables::{Goal, Mapping, Need, Step, Tables};
+pub(super) use self::placement::{Application, draft};
+use super::tables::{Goal, Mapping, Step, Tables};
 use crate::device::{Frame, Pace};
 use crate::pages::{Placed, Refusal};
 use crate::{Access, Chunk, Error, Location, Result, Span};
-
-/// Something slow, for the executor to do outside the lock.
-#[derive(Debug)]
-pub(super) enum Action {
-    /// Park these frames. If `force`, drop the pages of those that will not move.
-    Park {
-        frames: Vec<Placed>,
-        force: bool,
-    },
-    Map(Vec<Placed>),
-    /// Map these frames write-protected. Each may come with a parked frame that has the same bytes.
-    Share(Vec<(Placed, Option<Frame>)>),
-    Unprotect(Vec<Placed>),
-    /// Give an extent of a GPU its memory.
-    Back(Location, Span),
-    /// Take the memory of an idle extent back.
-    Retire(Location, Span),
-    /// Ask a device's policy for `count` victims.
-    Rank {
-        device: Location,
-        incoming: Chunk,
-        count: usize,
-    },
-    /// Start a wave.
-    Copy(Vec<Move>),
-    /// Wait for the oldest wave in flight.
-    Land,
-}
-
-/// One frame to take and fill.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Move {
-    pub(super) chunk: Chunk,
-    pub(super) from: Option<(Location, Frame)>,
-    pub(super) to: Location,
-}
-
-/// How an [`Action`] ended.
-#[derive(Debug)]
-pub(super) enum Outcome {
-    /// The page table has changed, except for the `refused` chunks. Those in `written` were
-    /// written before they could be protected.
-    Paged {
-        refused: Vec<Refusal>,
-        written: Vec<Chunk>,
-    },
-    /// Whether the extent is backed now.
-    Changed(Location, Span, Result<bool>),
-    Ranked(Vec<Chunk>),
-    Started,
-    /// The filled frames in the order of their moves, each with a sample of its bytes for the trace.
-    Landed(Result<Vec<(Frame, Option<u32>)>>, Duration),
-}
 
 #[derive(Debug)]
 #[must_use]
@@ -98,6 +52,8 @@ struct Task {
     /// The step that it waits for, and the location of the frame which that step is about.
     step: Step,
     location: Location,
+    /// Whether the chunk was mapped before that step.
+    was_mapped: bool,
 }
 
 #[derive(Debug, Default)]
@@ -105,7 +61,7 @@ pub(super) struct Job {
     cause: Cause,
     pace: Pace,
     legs: Vec<Leg>,
-    /// While a wave is being filled, the leg whose turn it is and the copies that leg has added.
+    /// While a wave is being filled, the leg whose turn it is and how many heavy tasks it has added.
     boarding: Option<(usize, usize)>,
     tasks: Vec<Task>,
     /// The tasks whose frames the executor is parking or mapping now.
@@ -119,6 +75,8 @@ pub(super) struct Job {
     ranking: (usize, Option<Vec<Chunk>>),
     /// True if boarding again would get further, even though nothing has landed.
     replan: bool,
+    /// True once running kernels have outlasted a withdrawal's patience. The job tries no other.
+    kernels_persist: bool,
     /// The tables' version when boarding last began.
     seen: u64,
     failure: Option<Error>,
@@ -169,18 +127,18 @@ impl Job {
             self.release_homeless(tables);
             self.seen = tables.version();
         }
-        let (first, mut copies) = self.boarding.take().unwrap_or_default();
+        let (first, mut load) = self.boarding.take().unwrap_or_default();
         for leg in first..self.legs.len() {
-            if let Some(action) = self.board_leg(tables, leg, &mut copies) {
-                self.boarding = Some((leg, copies));
+            if let Some(action) = self.board_leg(tables, leg, &mut load) {
+                self.boarding = Some((leg, load));
                 return Some(action);
             }
-            (copies, self.ranking) = (0, (0, None));
+            (load, self.ranking) = (0, (0, None));
         }
         None
     }
 
-    fn board_leg(&mut self, tables: &mut Tables, leg: usize, copies: &mut usize) -> Option<Action> {
+    fn board_leg(&mut self, tables: &mut Tables, leg: usize, load: &mut usize) -> Option<Action> {
         let (mut later, mut homeless, mut action) = (Vec::new(), Vec::new(), None);
         while homeless.len() < self.pace.wave * self.pace.depth
             && let Some(chunk) = self.legs[leg].pop()
@@ -188,31 +146,40 @@ impl Job {
             if self.homeless.remove(&chunk) {
                 tables.chunks.update(chunk, |state| state.busy = false);
             }
-            let goal = match self.legs[leg].turn(tables, self.cause, chunk) {
-                Turn::Skip => continue,
-                Turn::Wait => {
-                    later.push(chunk);
-                    continue;
-                }
-                Turn::Go(goal) => goal,
-            };
-            let to = destination(tables, chunk, goal);
-            match (to.map_or(Need::Nothing, |to| tables.need(chunk, to)), to) {
+            let (patience, full, boarded) =
+                (self.legs[leg].patience, *load >= self.pace.wave, self.tasks.len());
+            let (goal, clearance) =
+                match (self.legs[leg].turn(tables, self.cause, chunk), tables.gpu) {
+                    (Turn::Skip, _) => continue,
+                    (Turn::Wait, _) => (None, Clearance::Later),
+                    (Turn::Release, gpu) => {
+                        (None, self.clear_for_release(tables, chunk, gpu?, patience))
+                    }
+                    (Turn::Go(Goal::InPlace { .. }), _) if full => (None, Clearance::Granted),
+                    (Turn::Go(goal @ Goal::InPlace { .. }), gpu) => {
+                        (Some(goal), self.clear_for_anchor(tables, chunk, gpu?))
+                    }
+                    (Turn::Go(goal), _) => match destination(tables, chunk, goal) {
+                        Some(to) => (Some(goal), self.clear_for_frame(tables, chunk, to, patience)),
+                        None => (Some(goal), Clearance::Granted),
+                    },
+                };
+            match (clearance, goal) {
+                (Clearance::Denied, _) => {}
+                (Clearance::Later, _) => later.push(chunk),
                 // A full wave looks on for chunks without room, so as to carry their evictions.
-                (Need::Eviction, _) => homeless.push(chunk),
-                (Need::Patience, _) => later.push(chunk),
-                (Need::Nothing, _) if *copies < self.pace.wave => {
-                    let step = self.admit(tables, chunk, goal);
-                    *copies += usize::from(to.is_some() || step == Some(Step::Share));
-                }
-                (need, to) => {
-                    action = to
-                        .filter(|_| *copies < self.pace.wave)
-                        .map(|to| begin_change(tables, chunk, to, need));
+                (Clearance::Full, _) => homeless.push(chunk),
+                (Clearance::Granted, Some(goal)) if !full => _ = self.admit(tables, chunk, goal),
+                (clearance, _) => {
+                    if let (Clearance::After(change), false) = (clearance, full) {
+                        change.begin(tables);
+                        action = Some(Action::Change(change));
+                    }
                     self.legs[leg].put_back(&[chunk]);
                     break;
                 }
             }
+            *load += self.tasks[boarded..].iter().filter(|task| task.is_heavy(tables)).count();
         }
         self.legs[leg].put_back(&homeless);
         self.legs[leg].put_off(&later);
@@ -221,6 +188,7 @@ impl Job {
         }
         // With nothing under way the job may be about to sleep, and must keep nothing busy.
         if !self.tasks.is_empty() || !self.flying.is_empty() {
+            homeless.retain(|&chunk| !tables.chunks.get(chunk).busy);
             homeless
                 .iter()
                 .for_each(|&chunk| tables.chunks.update(chunk, |state| state.busy = true));
@@ -243,11 +211,18 @@ impl Job {
             tables.free(chunk, location, evicted, true);
             step = tables.chunks.get(chunk).step(goal);
         }
-        tables.chunks.update(chunk, |state| {
+        let was_mapped = tables.chunks.update(chunk, |state| {
             state.busy = step.is_some();
             state.evicted |= evicted && step.is_none();
+            state.mapping.is_some()
         });
-        self.tasks.extend(step.map(|(step, location)| Task { chunk, goal, step, location }));
+        self.tasks.extend(step.map(|(step, location)| Task {
+            chunk,
+            goal,
+            step,
+            location,
+            was_mapped,
+        }));
         step.map(|(step, _)| step)
     }
 
@@ -266,13 +241,27 @@ impl Job {
             return Some(Action::Copy(moves));
         };
         self.paging = self.tasks.extract_if(.., |task| task.step == step).collect();
-        if let Step::Map | Step::Share = step {
+        if let (Step::Anchor, Some(gpu)) = (step, tables.gpu) {
+            // One call pins one run of chunks, and is undone whole, so it keeps to one extent.
+            self.paging.sort_unstable_by_key(|task| task.chunk);
+            let (first, end) =
+                (self.paging[0].chunk, tables.extent(self.paging[0].chunk, gpu).end());
+            let run = self
+                .paging
+                .iter()
+                .zip(Span::from(first..end).iter())
+                .take_while(|(task, next)| task.chunk == *next)
+                .count();
+            self.tasks.extend(self.paging.drain(run..));
+        }
+
+        if let Step::Map | Step::Share | Step::Expose = step {
             // The run that faulted may have ended, and the host must not find its chunks mapped.
             if matches!(self.cause, Cause::Fault(side) if !tables.runs.is_active(side)) {
                 self.paging.drain(..).for_each(|task| task.cancel(tables));
                 return None;
             }
-            let access = if step == Step::Map { Access::Write } else { Access::Read };
+            let access = if step == Step::Share { Access::Read } else { Access::Write };
             for &Task { chunk, location, .. } in &self.paging {
                 tables
                     .chunks
@@ -297,6 +286,14 @@ impl Job {
             Step::Map => Action::Map(frames.collect()),
             Step::Share => Action::Share(frames.map(with_witness).collect()),
             Step::Unprotect => Action::Unprotect(frames.collect()),
+            Step::Expose => {
+                let (mapped, unmapped): (Vec<_>, Vec<_>) =
+                    frames.zip(&self.paging).partition(|(_, task)| task.was_mapped);
+                let [unmapped, mapped] = [unmapped, mapped]
+                    .map(|list| list.into_iter().map(|(placed, _)| placed).collect());
+                Action::Expose(unmapped, mapped)
+            }
+            Step::Anchor => Action::Anchor(tables.gpu?, frames.collect()),
             Step::Fill | Step::Free => unreachable!("neither changes the page table"),
         })
     }
@@ -308,18 +305,26 @@ impl Job {
                 let refused: FxHashMap<_, _> =
                     refused.into_iter().map(|refusal| (refusal.chunk, refusal)).collect();
                 for mut task in std::mem::take(&mut self.paging) {
-                    if let Goal::At { sole, .. } = &mut task.goal {
+                    match &mut task.goal {
                         // The other copies lack that write.
-                        *sole |= written.contains(&task.chunk);
+                        Goal::At { sole, .. } => *sole |= written.contains(&task.chunk),
+                        Goal::InPlace { exposed, .. } => *exposed |= task.step == Step::Expose,
+                        _ => {}
                     }
                     self.paged(tables, task, refused.get(&task.chunk).copied());
                 }
             }
-            Outcome::Changed(device, extent, backed) => {
-                tables.ledger(device).end_change(extent, backed == Ok(true));
-                tables.announce();
-                backed.map_or_else(|error| self.fail(error), drop);
+            Outcome::Anchored(Ok(())) => {
+                for Task { chunk, goal, .. } in std::mem::take(&mut self.paging) {
+                    tables.chunks.update(chunk, |state| state.anchor = state.frame(Location::Host));
+                    self.resume(tables, chunk, goal);
+                }
             }
+            Outcome::Anchored(Err(error)) => {
+                self.paging.drain(..).for_each(|task| task.cancel(tables));
+                self.fail(error);
+            }
+            Outcome::Changed(change, made) => self.changed(tables, change, made),
             Outcome::Ranked(victims) => self.ranking.1 = Some(victims),
             Outcome::Started => {}
             Outcome::Landed(frames, took) => {
@@ -340,12 +345,13 @@ impl Job {
     }
 
     fn paged(&mut self, tables: &mut Tables, task: Task, refusal: Option<Refusal>) {
-        let Task { chunk, goal, step, location } = task;
+        let Task { chunk, goal, step, location, .. } = task;
         let abandoned = refusal.is_some() && goal == Goal::Erased;
         tables.chunks.update(chunk, |state| match (step, refusal.is_none() || abandoned) {
             (Step::Park, true) | (Step::Map | Step::Share, false) => {
                 (state.mapping, state.reserved) = (None, false)
             }
+            (Step::Expose, false) if !task.was_mapped => state.mapping = None,
             (Step::Unprotect, _) => {
                 state.mapping = Some(Mapping { location, access: Access::Write })
             }
@@ -361,7 +367,10 @@ impl Job {
         task.cancel(tables);
         self.stuck.insert(chunk);
         // Pages are pinned only while I/O lasts, which is no reason to fail a hint.
-        let essential = matches!((self.cause, goal), (Cause::Hold | Cause::Loan, Goal::At { .. }));
+        let essential = matches!(
+            (self.cause, goal),
+            (Cause::Hold | Cause::Loan, Goal::At { .. } | Goal::InPlace { .. })
+        );
         if essential || !refusal.is_pinned() || step != Step::Park {
             self.fail(refusal.into());
         }
@@ -374,7 +383,7 @@ impl Job {
         (frame, sample): (Frame, Option<u32>),
         took: Duration,
     ) {
-        let (Move { chunk, from, to }, evicted) =
+        let (Move { chunk, from, to, .. }, evicted) =
             (task.planned_move(tables), matches!(task.goal, Goal::Evicted(_)));
         tables.chunks.update(chunk, |state| {
             state.add_copy(to, frame);
@@ -407,9 +416,17 @@ impl Job {
 }
 
 impl Task {
+    /// Whether it takes long enough to count towards a wave.
+    fn is_heavy(&self, tables: &Tables) -> bool {
+        let copies = matches!(self.goal, Goal::Evicted(_) | Goal::InPlace { .. })
+            || self.step == Step::Share;
+        copies || destination(tables, self.chunk, self.goal).is_some()
+    }
+
     fn planned_move(&self, tables: &Tables) -> Move {
-        let from = tables.chunks.get(self.chunk).copies().next();
-        Move { chunk: self.chunk, from, to: self.location }
+        let (state, to) = (tables.chunks.get(self.chunk), self.location);
+        let into = state.anchor.filter(|_| to == Location::Host);
+        Move { chunk: self.chunk, from: state.copies().next(), to, into }
     }
 
     /// Lets go of the chunk, which is whole, and of the room that was taken for it.
@@ -424,16 +441,4 @@ impl Task {
 fn destination(tables: &Tables, chunk: Chunk, goal: Goal) -> Option<Location> {
     let Goal::At { location, .. } = goal else { return None };
     tables.chunks.get(chunk).frame(location).is_none().then_some(location)
-}
-
-/// Starts the retirement or the backing that `chunk` needs on `device`.
-fn begin_change(tables: &mut Tables, chunk: Chunk, device: Location, need: Need) -> Action {
-    let extent =
-        if let Need::Retirement(idle) = need { idle } else { tables.extent(chunk, device) };
-    tables.ledger(device).begin_change(extent);
-    if need == Need::Backing {
-        Action::Back(device, extent)
-    } else {
-        Action::Retire(device, extent)
-    }
 }

@@ -8,17 +8,19 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::ThreadId;
 use crate::engine::executor::{Execution, Poll};
-use crate::engine::reserve::{self, Application};
+use crate::engine::reserve;
 use crate::engine::rig::{CHUNKS, GPU, Rig, THREADS, chunk};
 use crate::engine::tables::reservations::{Kind, Request, Ticket, Verdict};
+use crate::{Advice, ThreadId};
 
 #[derive(Clone, Debug)]
 enum Event {
     Start(Cause, Vec<(Aim, Span)>),
     Hold(Span),
-    Lend(Location, Span, Access),
+    Discard(Span),
+    Lend(Application),
+    Advise(Span, Advice),
     End(usize),
     /// One of the jobs takes its next turn.
     Turn(usize),
@@ -36,26 +38,50 @@ fn event() -> impl Strategy<Value = Event> {
     let access = || prop::sample::select(vec![Access::Read, Access::Write]);
     let prefetch = (among(&[Location::Host, THREADS, GPU]), span())
         .prop_map(|(to, span)| (Aim::Bring(to, Access::Read), span));
-    let upkeep = prop::sample::select(vec![Aim::Park, Aim::Collapse, Aim::Map(THREADS)]);
+    let upkeep =
+        prop::sample::select(vec![Aim::Park, Aim::Collapse, Aim::Map(THREADS), Aim::Release]);
+    let advice = prop::sample::select(vec![
+        Advice::AccessedBy(1),
+        Advice::UnsetAccessedBy(1),
+        Advice::PreferredLocation(GPU),
+    ]);
+    let lend = |(device, ranges, insists)| {
+        Event::Lend(Application {
+            device,
+            ranges,
+            thread: ThreadId(1),
+            kept: None,
+            insists,
+            thrifty: false,
+        })
+    };
     prop_oneof![
         2 => prop::collection::vec(prefetch, 1..3).prop_map(|legs| Event::Start(Cause::Prefetch, legs)),
         2 => (among(&[Location::Host, THREADS]), access(), span())
             .prop_map(|(side, access, span)| Event::Start(Cause::Fault(side), vec![(Aim::Bring(side, access), span)])),
         1 => (upkeep, span()).prop_map(|leg| Event::Start(Cause::Upkeep, vec![leg])),
         1 => span().prop_map(Event::Hold),
-        3 => (among(&[THREADS, GPU]), span(), access()).prop_map(|(to, span, access)| Event::Lend(to, span, access)),
+        1 => span().prop_map(Event::Discard),
+        4 => (among(&[THREADS, GPU, GPU]), prop::collection::vec((span(), access()), 1..3), any::<bool>()).prop_map(lend),
+        1 => (span(), advice).prop_map(|(span, advice)| Event::Advise(span, advice)),
         4 => any::<usize>().prop_map(Event::End),
-        60 => any::<usize>().prop_map(Event::Turn),
+        120 => any::<usize>().prop_map(Event::Turn),
         1 => (1..3u32).prop_map(Event::Fail),
         1 => Just(Event::Slip),
         6 => (0..CHUNKS).prop_map(Event::Write),
     ]
 }
 
+fn index_of(at: Chunk) -> usize {
+    Span::from(chunk(0)..at).len()
+}
+
 struct Running<'a> {
     execution: Execution<'a>,
     /// The reservation that the job is for.
     reservation: Option<(Ticket, Request)>,
+    /// True if it brings what is to be resident of a loan, which is the loan's first job.
+    brings: bool,
     acts_next: bool,
     /// The tables' version when it went to sleep. Only a change wakes it.
     asleep: Option<u64>,
@@ -74,37 +100,47 @@ struct World<'a> {
 impl<'a> World<'a> {
     fn start(&mut self, cause: Cause, legs: Vec<Leg>, reservation: Option<(Ticket, Request)>) {
         let mut execution = Execution::new(&self.rig.executor, cause);
+        let brings = legs.iter().all(|leg| leg.aim != Aim::InPlace);
         execution.job.set_legs(legs);
-        self.jobs.push(Running { execution, reservation, acts_next: false, asleep: None });
+        self.jobs.push(Running { execution, reservation, brings, acts_next: false, asleep: None });
     }
 
     /// Grants `request` and starts its job, unless it would have to wait.
     fn reserve(&mut self, request: Request) {
         let granted = self.rig.executor.update(|tables| {
-            reserve::refusal(tables, &request).ok()?;
+            if matches!(request.kind, Kind::Discard)
+                && request.spans().any(|span| tables.reservations.holds_any(span))
+            {
+                return None;
+            }
             let now = crate::sync::now();
             let ticket = tables.reservations.join(request.clone(), now);
             let Verdict::Go = tables.reservations.verdict(ticket, now) else {
                 tables.reservations.leave(ticket);
                 return None;
             };
-            tables.reservations.grant(ticket);
-            Some((ticket, reserve::missing(tables, &request)))
+            tables.reservations.grant(ticket, now);
+            Some((ticket, reserve::to_bring(tables, &request)))
         });
-        match (granted, request.terms()) {
-            (Some((ticket, legs)), Some(_)) => {
-                self.start(Cause::Loan, legs, Some((ticket, request)))
-            }
-            (Some((ticket, _)), None) => {
-                let leg = Leg::new(Aim::Bring(Location::Host, Access::Write), request.spans());
-                self.start(Cause::Hold, vec![leg], Some((ticket, request)));
-            }
-            (None, _) => {}
-        }
+        let Some((ticket, legs)) = granted else { return };
+        let (cause, legs) = match request.kind {
+            Kind::Hold => (
+                Cause::Hold,
+                vec![Leg::new(Aim::Bring(Location::Host, Access::Write), request.spans())],
+            ),
+            Kind::Discard => (Cause::Upkeep, vec![Leg::new(Aim::Erase, request.spans())]),
+            _ => (Cause::Loan, legs),
+        };
+        self.start(cause, legs, Some((ticket, request)));
     }
 
     fn end(&mut self, ticket: Ticket) {
-        self.rig.executor.update(|tables| (tables.reservations.end(ticket), tables.announce()));
+        let legs = self.rig.executor.update(|tables| {
+            let (request, _) = tables.reservations.end(ticket);
+            tables.announce();
+            reserve::aftermath(tables, &request, Duration::ZERO)
+        });
+        self.start(Cause::Upkeep, legs, None);
     }
 
     /// Returns false if the job is asleep.
@@ -123,12 +159,41 @@ impl<'a> World<'a> {
         job.acts_next = matches!(poll, Poll::Ready(None));
         if let Poll::Ready(Some(result)) = poll {
             assert!(result.is_ok() || self.unreliable, "{result:?}");
-            match (self.jobs.swap_remove(index).reservation, result) {
+            let Running { reservation, brings, .. } = self.jobs.swap_remove(index);
+            match (reservation, result) {
                 (Some((ticket, _)), Err(_)) => self.end(ticket),
-                (reservation, _) => self.kept.extend(reservation),
+                (Some((ticket, request)), Ok(())) => self.go_on(ticket, request, brings),
+                (None, _) => {}
             }
         }
         true
+    }
+
+    /// Takes the next step for a reservation whose job has succeeded.
+    fn go_on(&mut self, ticket: Ticket, mut request: Request, first: bool) {
+        if let Kind::Discard = request.kind {
+            request
+                .spans()
+                .flat_map(Span::iter)
+                .for_each(|chunk| self.expected[index_of(chunk)] = 0);
+            return self.end(ticket);
+        }
+        match self
+            .rig
+            .executor
+            .update(|tables| reserve::settle(tables, ticket, &mut request, first))
+        {
+            Some(leg) => self.start(Cause::Loan, vec![leg], Some((ticket, request))),
+            None => self.kept.push((ticket, request)),
+        }
+    }
+
+    /// Whether `chunk` is being discarded, so that it may hold either its bytes or zeros.
+    fn is_in_doubt(&self, chunk: Chunk) -> bool {
+        let mut requests = self.jobs.iter().filter_map(|job| job.reservation.as_ref());
+        requests.any(|(_, request)| {
+            matches!(request.kind, Kind::Discard) && request.chunks.contains(&chunk)
+        })
     }
 
     fn happen(&mut self, event: Event) {
@@ -147,13 +212,15 @@ impl<'a> World<'a> {
                 self.start(cause, legs.iter().enumerate().map(apart).collect(), None);
             }
             Event::Hold(span) => self.reserve(Request::new(thread, span, Kind::Hold)),
-            Event::Lend(device, span, access) => {
-                let application =
-                    Application { device, ranges: vec![(span, access)], thread, kept: None };
-                self.reserve(
-                    self.rig.executor.update(|tables| reserve::draft(tables, application)),
-                );
+            Event::Lend(application) => {
+                self.reserve(self.rig.executor.update(|tables| draft(tables, &application)))
             }
+            Event::Discard(span) => self.reserve(Request::new(thread, span, Kind::Discard)),
+            Event::Advise(span, advice) => self
+                .rig
+                .executor
+                .update(|tables| tables.hints.update(span, |hints| hints.apply(advice))),
+            Event::Write(index) if self.is_in_doubt(chunk(index)) => {}
             Event::End(index) if !self.kept.is_empty() => {
                 let (ticket, _) = self.kept.swap_remove(index % self.kept.len());
                 self.end(ticket);
@@ -174,9 +241,12 @@ impl<'a> World<'a> {
     /// Uses every chunk in every way that is allowed now, and checks what it holds.
     fn check(&mut self) {
         let mut machine = self.rig.machine.lock();
-        let index = |at: Chunk| Span::from(chunk(0)..at).len();
+
+        if (0..CHUNKS).any(|index| self.is_in_doubt(chunk(index))) {
+            machine.slip.take_if(|slip| slip.is_none());
+        }
         if let Some(Some(written)) = machine.slip.take_if(|slip| slip.is_some()) {
-            self.expected[index(written)] += 1;
+            self.expected[index_of(written)] += 1;
         }
         for (_, request) in &self.kept {
             for chunk in request.spans().flat_map(Span::iter) {
@@ -187,11 +257,13 @@ impl<'a> World<'a> {
                     Some(GPU) => machine.touch_on_gpu(chunk, access),
                     Some(_) => continue,
                 };
-                self.expected[index(chunk)] += u32::from(writes);
-                assert_eq!(seen, self.expected[index(chunk)], "under {request:?}");
+                self.expected[index_of(chunk)] += u32::from(writes);
+                assert_eq!(seen, self.expected[index_of(chunk)], "under {request:?}");
             }
         }
-        for (index, &expected) in self.expected.iter().enumerate() {
+        for (index, &expected) in
+            self.expected.iter().enumerate().filter(|&(index, _)| !self.is_in_doubt(chunk(index)))
+        {
             assert_eq!(machine.touch(chunk(index), Access::Read).unwrap_or(expected), expected);
         }
     }
@@ -207,29 +279,36 @@ impl<'a> World<'a> {
             assert!(moved || self.jobs.is_empty(), "every job is asleep");
         }
         assert!(self.jobs.is_empty(), "the jobs go on for ever");
-        self.rig.executor.update(|tables| {
-            let (machine, mut frames) = (self.rig.machine.lock(), 0);
-            for (chunk, expected) in (0..CHUNKS).map(chunk).zip(self.expected) {
-                let state = tables.chunks.get(chunk);
-                assert!(!state.busy && (expected == 0 || state.copies().count() > 0));
-                assert!(state.copies().all(|(_, frame)| machine.value(frame) == expected));
-                let mapping =
-                    state.mapping.and_then(|at| Some((state.frame(at.location)?, at.access)));
-                assert_eq!(machine.mapping(chunk), mapping);
-                for device in [THREADS, GPU] {
-                    let charged =
-                        tables.device(device).unwrap().ledger.residents().contains(&chunk);
-                    assert_eq!(charged, state.frame(device).is_some());
-                }
-                let lent = self.kept.iter().filter(|(_, loan)| loan.chunks.contains(&chunk));
-                assert!(
-                    lent.filter_map(|(_, loan)| loan.terms())
-                        .all(|terms| state.frame(terms.device).is_some())
-                );
-                frames += state.copies().count();
+        // They are taken out, because a failed assertion under the lock would abort.
+        let tables = self.rig.executor.update(std::mem::take);
+        let (machine, mut frames) = (self.rig.machine.lock(), 0);
+        for (chunk, expected) in (0..CHUNKS).map(chunk).zip(self.expected) {
+            let state = tables.chunks.get(chunk);
+            assert!(!state.busy && (expected == 0 || state.copies().count() > 0));
+            assert!(state.copies().all(|(_, frame)| machine.value(frame) == expected));
+            let mapping = state.mapping.and_then(|at| Some((state.frame(at.location)?, at.access)));
+            assert_eq!(machine.mapping(chunk), mapping);
+            for device in [THREADS, GPU] {
+                let charged = tables.device(device).unwrap().ledger.residents().contains(&chunk);
+                assert_eq!(charged, state.frame(device).is_some());
             }
-            assert_eq!(machine.frames_in_use(), frames, "a frame was leaked");
-        });
+            let lent = self.kept.iter().filter(|(_, loan)| loan.chunks.contains(&chunk));
+            for terms in lent.filter_map(|(_, loan)| loan.terms()) {
+                let resident = state.frame(terms.device).is_some();
+                assert!(resident || self.unreliable || !terms.resident.contains(&chunk));
+                let shared =
+                    !self.unreliable && mapping.is_some_and(|(_, access)| access == Access::Write);
+                assert!(
+                    !shared || terms.device != GPU || tables.reservations.is_held(chunk),
+                    "the host need not wait"
+                );
+            }
+            frames += state.copies().count()
+                + usize::from(state.anchor.is_some() && state.frame(Location::Host).is_none());
+        }
+        assert_eq!(machine.frames_in_use(), frames, "a frame was leaked");
+        drop(machine);
+        self.rig.executor.update(|emptied| *emptied = tables);
     }
 }
 
@@ -255,12 +334,12 @@ fn play(read_mostly: Span, events: Vec<Event>) -> Rig {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig::with_cases(2000))]
+    #![proptest_config(ProptestConfig { cases: 2000, failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
     fn no_order_of_jobs_and_failures_loses_a_write_leaks_a_frame_or_hangs(
         read_mostly in 0..CHUNKS,
-        events in prop::collection::vec(event(), 0..400),
+        events in prop::collection::vec(event(), 0..700),
     ) {
         play(Span::new(chunk(0), read_mostly), events);
     }
@@ -284,4 +363,66 @@ fn the_frames_that_a_batch_needs_include_its_evictions() {
     assert_eq!(needed(&[bring(GPU, 6, 2), bring(Location::Host, 0, 2)]), [2, 0, 0]);
     assert_eq!(needed(&[bring(THREADS, 0, 9)]), [0, 4, 0], "what does not fit stays");
     assert_eq!(needed(&[bring(GPU, 0, 4)]), [0, 0, 0]);
+}
+
+/// Makes and ends a launch's loan of each of `launches` in turn, and returns the chunks that each
+/// copied to the GPU. Each launch is a list of first chunks and lengths.
+fn fetched(rig: &Rig, launches: &[&[(usize, usize)]]) -> Vec<usize> {
+    let copied =
+        || rig.executor.update(|tables| tables.journal.counters().bytes_to_device) as usize;
+    let launch = |ranges: &&[(usize, usize)]| {
+        let ranges =
+            ranges.iter().map(|&(start, count)| (Span::new(chunk(start), count), Access::Read));
+        let application = Application {
+            device: GPU,
+            ranges: ranges.collect(),
+            thread: ThreadId(1),
+            kept: None,
+            insists: false,
+            thrifty: false,
+        };
+        let before = copied();
+        reserve::end(&rig.executor, reserve::lend(&rig.executor, application).unwrap());
+        (copied() - before) / crate::CHUNK_SIZE
+    };
+    launches.iter().map(launch).collect()
+}
+
+fn on_host() -> Rig {
+    let all = (Aim::Bring(Location::Host, Access::Write), Span::new(chunk(0), CHUNKS));
+    play(Span::new(chunk(0), 0), vec![Event::Start(Cause::Prefetch, vec![all])])
+}
+
+fn residents(rig: &Rig) -> Vec<usize> {
+    rig.executor
+        .update(|tables| tables.ledger(GPU).residents().iter().copied().map(index_of).collect())
+}
+
+#[test]
+fn oversized_launches_settle_even_when_they_alternate() {
+    let (low, high): (&[_], &[_]) = (&[(0, 6)], &[(4, 5)]);
+    assert_eq!(fetched(&on_host(), &[low; 3]), [4, 0, 0]);
+    let alternating = fetched(&on_host(), &[low, high].repeat(4));
+    assert_eq!(alternating[2..], [0; 6], "{alternating:?}");
+}
+
+#[test]
+fn a_launch_that_has_taken_over_gets_the_pool() {
+    let (rig, low, high): (_, &[_], &[_]) = (on_host(), &[(0, 6)], &[(4, 5)]);
+    fetched(&rig, &[low, high, low, low]);
+    assert_eq!(residents(&rig), [0, 1, 2, 3]);
+}
+
+#[test]
+fn small_and_preferred_ranges_are_resident_first() {
+    let rig = on_host();
+    fetched(&rig, &[&[(0, 6), (6, 2)]]);
+    assert_eq!(residents(&rig), [0, 1, 6, 7]);
+    rig.executor.update(|tables| {
+        tables
+            .hints
+            .update(Span::new(chunk(2), 4), |hints| hints.apply(Advice::PreferredLocation(GPU)))
+    });
+    assert_eq!(fetched(&rig, &[&[(0, 8)], &[(0, 8)]]), [4, 0]);
+    assert_eq!(residents(&rig), [2, 3, 4, 5]);
 }

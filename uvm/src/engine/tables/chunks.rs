@@ -18,8 +18,9 @@ pub(crate) struct ChunkTable {
     /// The mapped chunks that a run may park, grouped by where they have copies.
     mapped: FxHashMap<Residency, BTreeSet<Chunk>>,
     gpu: Option<Location>,
-    /// The chunks that the GPU can read now, and those that it can also write.
-    ready: [RangeSet<Chunk>; 2],
+    /// The chunks that the GPU can read in its own memory now, those that it can also write there,
+    /// and those that it can use in place.
+    ready: [RangeSet<Chunk>; 3],
     /// For each location, the number of chunks that have their only copy there.
     sole: [usize; MAX_DEVICES + 1],
     releases: u64,
@@ -30,16 +31,17 @@ pub(crate) struct ChunkTable {
 struct Entry {
     untouched: bool,
     mapped: Option<Residency>,
-    ready: Option<Access>,
+    ready: [bool; 3],
     sole: Option<Location>,
 }
 
 impl Entry {
     fn of(state: &ChunkState, gpu: Option<Location>) -> Self {
+        let access = gpu.and_then(|gpu| state.ready_for(gpu));
         Self {
             untouched: state.is_untouched(),
             mapped: state.mapping.filter(|_| !state.reserved).map(|_| state.residency()),
-            ready: gpu.and_then(|gpu| state.ready_for(gpu)),
+            ready: [access.is_some(), access == Some(Access::Write), state.is_ready_in_place()],
             sole: state.residency().only(),
         }
     }
@@ -69,7 +71,12 @@ impl ChunkTable {
         groups.flat_map(move |(_, chunks)| chunks.range(span.range()).copied())
     }
 
-    /// The parts of `span` that the GPU cannot use with `access` now.
+    /// The parts of `span` that the GPU cannot use in place now.
+    pub(crate) fn unanchored(&self, span: Span) -> Vec<Span> {
+        self.ready[2].gaps(&span.range()).map(Span::from).collect()
+    }
+
+    /// The parts of `span` that the GPU cannot use with `access` in its own memory now.
     pub(crate) fn unready(&self, span: Span, access: Access) -> Vec<Span> {
         self.ready[access as usize].gaps(&span.range()).map(Span::from).collect()
     }
@@ -114,8 +121,8 @@ impl ChunkTable {
             before.mapped.map(|group| self.mapped.entry(group).or_default().remove(&chunk));
             after.mapped.map(|group| self.mapped.entry(group).or_default().insert(chunk));
         }
-        for (access, ready) in [Access::Read, Access::Write].into_iter().zip(&mut self.ready) {
-            match (before.ready >= Some(access), after.ready >= Some(access)) {
+        for (index, ready) in self.ready.iter_mut().enumerate() {
+            match (before.ready[index], after.ready[index]) {
                 (false, true) => ready.insert(Span::from(chunk).range()),
                 (true, false) => ready.remove(Span::from(chunk).range()),
                 _ => {}
@@ -147,13 +154,14 @@ mod tests {
                     state.frame(location).map(|_| Mapping { location, access: Access::Read })
             }
             3 => state.busy ^= true,
+            4 => state.anchor = state.frame(location).xor(state.anchor),
             _ => state.reserved ^= true,
         }
     }
 
     proptest! {
         #[test]
-        fn the_indexes_agree_with_the_states(changes in prop::collection::vec((0..6usize, 0..5u8), 0..200)) {
+        fn the_indexes_agree_with_the_states(changes in prop::collection::vec((0..6usize, 0..6u8), 0..200)) {
             let (mut table, all) = (ChunkTable::new(Some(GPU)), Span::new(Chunk::containing(1 << 40), 6));
             for (index, what) in changes {
                 table.update(all.start().after(index), |state| toggle(state, what));
@@ -171,6 +179,8 @@ mod tests {
                     let unready: Vec<_> = table.unready(all, access).into_iter().flat_map(Span::iter).collect();
                     prop_assert_eq!(unready, having(&|state| state.ready_for(GPU) < Some(access)));
                 }
+                let unanchored: Vec<_> = table.unanchored(all).into_iter().flat_map(Span::iter).collect();
+                prop_assert_eq!(unanchored, having(&|state| !state.is_ready_in_place()));
                 let sole = having(&|state| state.residency().only() == Some(GPU));
                 prop_assert_eq!(table.sole_copies(GPU), sole.len());
             }

@@ -4,6 +4,8 @@
 //! memory first, and afterwards it is *idle*: it keeps that memory, so that coming back costs
 //! nothing, until it is retired. Backing and retiring are driver calls, which are made outside the
 //! lock, so the extent is *changing* meanwhile and counts against the capacity throughout.
+//!
+//! An extent that the GPU reaches *in place* has none of its memory, and costs no capacity.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -27,6 +29,8 @@ pub(crate) enum Need {
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     capacity: usize,
+    /// What the pool had when the card last refused it more, until it is time to ask again.
+    squeezed: Option<usize>,
     /// The number of chunks in a full extent, or none if the device needs no backing.
     extent_size: Option<usize>,
     /// The chunks that have a frame here, or have been promised one.
@@ -37,6 +41,9 @@ pub(crate) struct Ledger {
     idle: BTreeMap<Chunk, (Span, bool)>,
     idle_size: usize,
     changing: Vec<Span>,
+    in_place: BTreeMap<Chunk, Span>,
+    /// The extents in place that keep frames pinned which no longer hold a chunk's bytes.
+    wasteful: BTreeSet<Chunk>,
 }
 
 impl Ledger {
@@ -55,7 +62,21 @@ impl Ledger {
 
     /// The number of chunks that can come without an eviction.
     pub(crate) fn room(&self) -> usize {
-        self.capacity - self.used
+        self.ceiling().saturating_sub(self.used)
+    }
+
+    /// The capacity, or less while the card has no more memory to give.
+    pub(crate) fn ceiling(&self) -> usize {
+        self.squeezed.unwrap_or(self.capacity)
+    }
+
+    /// Lowers the ceiling to the memory that the pool has now, until it [relaxes](Self::relax).
+    pub(crate) fn squeeze(&mut self) {
+        self.squeezed = Some(self.used + self.idle_size);
+    }
+
+    pub(crate) fn relax(&mut self) {
+        self.squeezed = None;
     }
 
     pub(crate) fn residents(&self) -> &BTreeSet<Chunk> {
@@ -69,8 +90,33 @@ impl Ledger {
         Span::new(allocation.start().after(offset - offset % size), size).intersection(allocation)
     }
 
-    fn is_occupied(&self, extent: Span) -> bool {
+    pub(crate) fn is_occupied(&self, extent: Span) -> bool {
         self.residents.range(extent.range()).next().is_some()
+    }
+
+    pub(crate) fn is_idle(&self, extent: Span) -> bool {
+        self.idle.contains_key(&extent.start())
+    }
+
+    /// Whether any of the whole extents in `span` is in place.
+    pub(crate) fn is_in_place(&self, span: Span) -> bool {
+        self.in_place.range(span.range()).next().is_some()
+    }
+
+    /// Notes that the chunks of `extent`, which has no GPU memory, are about to be anchored.
+    pub(crate) fn put_in_place(&mut self, extent: Span) {
+        self.in_place.insert(extent.start(), extent);
+    }
+
+    /// Notes that `extent`, which is in place, is worth withdrawing for the sake of its frames.
+    pub(crate) fn note_waste(&mut self, extent: Span) {
+        self.wasteful.insert(extent.start());
+    }
+
+    /// Notes that `extent` is no longer in place.
+    pub(crate) fn withdraw(&mut self, extent: Span) {
+        self.in_place.remove(&extent.start());
+        self.wasteful.remove(&extent.start());
     }
 
     /// Whether any extent in `span` is changing.
@@ -80,7 +126,7 @@ impl Ledger {
 
     pub(crate) fn need(&self, extent: Span) -> Need {
         let changing: usize = self.changing.iter().map(|extent| extent.len()).sum();
-        if self.is_occupied(extent) || self.idle.contains_key(&extent.start()) {
+        if self.is_occupied(extent) || self.is_idle(extent) {
             Need::Nothing
         } else if self.is_changing(extent) {
             Need::Patience
@@ -111,7 +157,7 @@ impl Ledger {
         }
     }
 
-    /// Notes that `extent` is about to be backed or retired.
+    /// Notes that `extent` is about to be backed, retired or withdrawn.
     pub(crate) fn begin_change(&mut self, extent: Span) {
         self.stop_idling(extent);
         self.changing.push(extent);
@@ -125,19 +171,26 @@ impl Ledger {
         }
     }
 
-    pub(crate) fn has_idle(&self) -> bool {
-        !self.idle.is_empty()
+    /// Whether [`stale`](Self::stale) or [`relax`](Self::relax) could have anything to do.
+    pub(crate) fn needs_upkeep(&self) -> bool {
+        !self.idle.is_empty() || !self.wasteful.is_empty() || self.squeezed.is_some()
     }
 
-    pub(crate) fn idle_within(&self, span: Span) -> impl Iterator<Item = Span> {
-        self.idle.range(span.range()).map(|(_, &(extent, _))| extent)
+    /// The extents that begin in `span`, and are idle, in place or changing.
+    pub(crate) fn releasable(&self, span: Span) -> impl Iterator<Item = Span> {
+        let idle = self.idle.range(span.range()).map(|(_, (extent, _))| extent);
+        let changing = self.changing.iter().filter(move |extent| span.contains(extent.start()));
+        idle.chain(self.in_place.range(span.range()).map(|(_, extent)| extent))
+            .chain(changing)
+            .copied()
     }
 
-    /// The extents that have been idle ever since the previous call.
+    /// The extents that have been idle ever since the previous call, and the wasteful ones.
     pub(crate) fn stale(&mut self) -> Vec<Span> {
         let aged =
             |(extent, seen): &mut (Span, bool)| std::mem::replace(seen, true).then_some(*extent);
-        self.idle.values_mut().filter_map(aged).collect()
+        let wasteful = self.wasteful.iter().filter_map(|start| self.in_place.get(start).copied());
+        self.idle.values_mut().filter_map(aged).chain(wasteful).collect()
     }
 
     fn start_idling(&mut self, extent: Span) {

@@ -19,6 +19,9 @@ pub(crate) struct Mapping {
 pub(crate) enum Goal {
     /// It has a copy at `location`. If `sole`, it has no other. If `mapped`, threads can use it.
     At { location: Location, sole: bool, mapped: bool },
+    /// Its only copy is on the host, where the GPU reaches it. It is parked, unless it is `held`.
+    /// `exposed` says that the job has seen to [`Step::Expose`].
+    InPlace { held: bool, exposed: bool },
     /// It has no copy on this device, and has lost nothing.
     Evicted(Location),
     /// Any touch of it faults.
@@ -42,6 +45,10 @@ pub(crate) enum Step {
     Share,
     /// Lift the write protection of what is now the only copy.
     Unprotect,
+    /// Have the frame's own pages at the chunk's address, writable, so that they can be pinned there.
+    Expose,
+    /// Pin those pages for the GPU, at that address.
+    Anchor,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +58,9 @@ pub(crate) struct ChunkState {
     residency: Residency,
     /// Set from before a frame is mapped until after it is parked, so it never misses a mapping.
     pub(crate) mapping: Option<Mapping>,
+    /// The host frame that the GPU reaches at the chunk's address, even while it is parked. Whenever
+    /// the chunk has a copy on the host it is in this frame, and no other chunk can have the frame.
+    pub(crate) anchor: Option<Frame>,
     /// True while a job owns the chunk (invariant 6).
     pub(crate) busy: bool,
     /// The number of faults on the chunk that are being served. Prefetches and evictions wait for
@@ -67,6 +77,7 @@ impl ChunkState {
         frames: [None; MAX_DEVICES + 1],
         residency: Residency::NOWHERE,
         mapping: None,
+        anchor: None,
         busy: false,
         wanted: 0,
         evicted: false,
@@ -75,7 +86,7 @@ impl ChunkState {
 
     /// Whether the chunk is in the state that it was allocated in.
     pub(crate) fn is_untouched(&self) -> bool {
-        !self.busy && self.wanted == 0 && self.residency.is_untouched()
+        !self.busy && self.wanted == 0 && self.anchor.is_none() && self.residency.is_untouched()
     }
 
     pub(crate) fn residency(&self) -> Residency {
@@ -110,6 +121,12 @@ impl ChunkState {
         self.frame(location).filter(|_| !self.busy).map(|_| access)
     }
 
+    /// Whether a GPU could use the chunk in place now, and a thread could not.
+    pub(crate) fn is_ready_in_place(&self) -> bool {
+        let only_parked = self.residency.only() == Some(Location::Host) && self.mapping.is_none();
+        self.anchor.is_some() && only_parked && !self.busy
+    }
+
     /// Records that `frame` has been filled. Invariant 1: nothing could write meanwhile.
     pub(crate) fn add_copy(&mut self, location: Location, frame: Frame) {
         assert!(self.mapping.is_none(), "a mapped chunk was copied");
@@ -139,6 +156,19 @@ impl ChunkState {
             Goal::At { location, .. } if self.frame(location).is_none() => fill(location),
             Goal::At { location, sole: true, .. } if self.is_duplicated() => {
                 self.residency.locations().find(|&other| other != location).and_then(free)
+            }
+            Goal::InPlace { held, exposed } => {
+                let (location, anchored) = (Location::Host, self.anchor.is_some());
+                let protected = self.mapping.is_some_and(|mapping| mapping.access == Access::Read);
+                self.step(Goal::At { location, sole: true, mapped: held && protected }).or(
+                    match (held, exposed, anchored) {
+                        (false, _, true) => park,
+                        (false, false, false) => park.or(Some((Step::Expose, location))),
+                        (true, false, _) => Some((Step::Expose, location)),
+                        (_, true, false) => Some((Step::Anchor, location)),
+                        (true, true, true) => None,
+                    },
+                )
             }
             Goal::At { mapped: false, .. } => None,
             Goal::At { location, .. } => match (self.mapping, self.is_duplicated()) {
@@ -181,15 +211,22 @@ mod tests {
     }
 
     /// Takes steps until `goal` is reached, and checks invariant 1 after each.
-    fn reach(mut state: ChunkState, goal: Goal) -> ChunkState {
-        for _ in 0..6 {
+    fn reach(mut state: ChunkState, mut goal: Goal) -> ChunkState {
+        for _ in 0..9 {
             let Some((step, location)) = state.step(goal) else { return state };
             match step {
                 Step::Park => assert_eq!(state.mapping.take().unwrap().location, location),
                 Step::Fill => state.add_copy(location, frame(location)),
                 Step::Free => _ = state.remove_copy(location),
                 Step::Share => state.mapping = Some(Mapping { location, access: Access::Read }),
-                Step::Map | Step::Unprotect => {
+                Step::Anchor => {
+                    assert!(state.allows(Access::Write), "pinning it would fault");
+                    state.anchor = state.frame(location);
+                }
+                Step::Map | Step::Unprotect | Step::Expose => {
+                    if let (Step::Expose, Goal::InPlace { exposed, .. }) = (step, &mut goal) {
+                        *exposed = true;
+                    }
                     state.mapping = Some(Mapping { location, access: Access::Write })
                 }
             }
@@ -208,6 +245,18 @@ mod tests {
                 assert_eq!(after.residency, kept.with(location, true));
                 assert!(!mapped || after.allows(if sole { Access::Write } else { Access::Read }));
             }
+        }
+    }
+
+    #[test]
+    fn every_state_can_be_reached_in_place_and_a_held_chunk_stays_mapped() {
+        for state in states() {
+            assert!(
+                reach(state.clone(), Goal::InPlace { held: false, exposed: false })
+                    .is_ready_in_place()
+            );
+            let held = reach(state, Goal::InPlace { held: true, exposed: false });
+            assert!(held.allows(Access::Write) && held.anchor == held.frame(Host));
         }
     }
 

@@ -39,12 +39,11 @@ impl Coverage {
         self.counts.iter().map(|(range, _)| range.clone().into())
     }
 
-    /// Covers `chunks` once more if `change` is 1, and once less if it is -1.
-    pub(crate) fn adjust(&mut self, chunks: &RangeSet<Chunk>, change: isize) {
-        for range in chunks.iter() {
-            let clip = |piece: &std::ops::Range<Chunk>| {
-                Span::from(range.clone()).intersection(piece.clone().into())
-            };
+    /// Covers each of `spans` once more if `change` is 1, and once less if it is -1.
+    pub(crate) fn adjust(&mut self, spans: impl IntoIterator<Item = Span>, change: isize) {
+        for span in spans {
+            let range = &span.range();
+            let clip = |piece: &std::ops::Range<Chunk>| span.intersection(piece.clone().into());
             let covered =
                 self.counts.overlapping(range).map(|(piece, &count)| (clip(piece), count));
             let gaps = self.counts.gaps(range).map(|gap| (gap.into(), 0));
@@ -75,7 +74,7 @@ mod tests {
             let (mut coverage, mut counts) = (Coverage::default(), [0usize; 17]);
             for change in [1, -1] {
                 for &(start, length) in &ranges {
-                    coverage.adjust(&[Span::new(all.start().after(start), length).range()].into(), change);
+                    coverage.adjust([Span::new(all.start().after(start), length)], change);
                     counts[start..][..length].iter_mut().for_each(|count| *count = count.wrapping_add_signed(change));
                     prop_assert!(all.iter().map(|chunk| coverage.count(chunk)).eq(counts));
                     let covered = counts.iter().filter(|&&count| count > 0).count();

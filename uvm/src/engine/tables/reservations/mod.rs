@@ -20,6 +20,7 @@ mod tests;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use rangemap::RangeSet;
 use rustc_hash::FxHashMap;
 
 use self::coverage::Coverage;
@@ -44,7 +45,7 @@ pub(crate) enum Verdict {
     /// Ask again when something has changed, and at this time at the latest.
     Wait(Option<Instant>),
     /// Warn about this wait, and then ask again.
-    Suspicious(Stall),
+    Suspicious(Box<Stall>),
     /// The request would wait for ever, because of these stalls. Its own is the first.
     Never(Obstacle, Vec<Stall>),
 }
@@ -64,9 +65,11 @@ struct Waiter {
 pub(crate) struct Reservations {
     issued: u64,
     waiting: BTreeMap<Ticket, Waiter>,
-    granted: BTreeMap<Ticket, Request>,
+    /// Each comes with the time at which it was granted.
+    granted: BTreeMap<Ticket, (Request, Instant)>,
     held: Coverage,
-    discarding: Coverage,
+    /// The chunks that a discard, or a loan that is being prepared, has to itself for a moment.
+    exclusive: Coverage,
     lent: Loans,
     /// The part of `lent` that each thread keeps.
     kept: FxHashMap<ThreadId, Loans>,
@@ -87,6 +90,23 @@ impl Reservations {
     pub(crate) fn loan_of(&self, chunk: Chunk) -> Option<(Location, Access)> {
         let (device, portion) = self.lent.borrower(chunk)?;
         Some((device, if portion.written.count(chunk) > 0 { Access::Write } else { Access::Read }))
+    }
+
+    /// Whether a loan to `device` has any of `extents` resident.
+    pub(crate) fn keeps_resident(&self, device: Location, extents: Span) -> bool {
+        self.lent.to(device).is_some_and(|portion| portion.resident.overlaps([extents]))
+    }
+
+    /// Whether a loan to `device` reaches any of `extents` in place.
+    pub(crate) fn reaches_in_place(&self, device: Location, extents: Span) -> bool {
+        self.lent.to(device).is_some_and(|portion| portion.in_place.overlaps([extents]))
+    }
+
+    /// The capacity of `device` that its loans and the extents `more` take together.
+    pub(crate) fn footprint(&self, device: Location, more: &RangeSet<Chunk>) -> usize {
+        let none = Coverage::default();
+        let resident = self.lent.to(device).map_or(&none, |portion| &portion.resident);
+        resident.size() + resident.missing(more)
     }
 
     pub(crate) fn has_waiters(&self) -> bool {
@@ -140,11 +160,12 @@ impl Reservations {
         }
         let warning = Some(waiter.joined + SUSPICIOUS).filter(|&time| time > now);
         if obstacle.is_some() {
-            let suspicion = |this: &mut Self| this.suspicious_wait(now).map(Verdict::Suspicious);
+            let suspicion =
+                |this: &mut Self| this.suspicious_wait(now).map(Box::new).map(Verdict::Suspicious);
             self.deadlock(ticket)
                 .or_else(|| warning.is_none().then(|| suspicion(self))?)
                 .unwrap_or(Verdict::Wait(warning))
-        } else if self.discarding.overlaps(waiter.request.spans()) {
+        } else if self.exclusive.overlaps(waiter.request.reach()) {
             Verdict::Wait(None)
         } else {
             self.give_way(ticket, now)
@@ -152,28 +173,38 @@ impl Reservations {
     }
 
     /// Grants a request whose verdict was [`Verdict::Go`].
-    pub(crate) fn grant(&mut self, ticket: Ticket) {
+    pub(crate) fn grant(&mut self, ticket: Ticket, now: Instant) {
         let Waiter { request, .. } = self.waiting.remove(&ticket).expect("it is in the queue");
         self.count(&request, 1);
-        self.granted.insert(ticket, request);
+        self.granted.insert(ticket, (request, now));
     }
 
-    /// Ends a reservation, and returns what it was for.
-    pub(crate) fn end(&mut self, ticket: Ticket) -> Request {
-        let request = self.granted.remove(&ticket).expect("a reservation ends once");
+    /// Ends a reservation, and returns what it was for and when it was granted.
+    pub(crate) fn end(&mut self, ticket: Ticket) -> (Request, Instant) {
+        let (request, since) = self.granted.remove(&ticket).expect("a reservation ends once");
         self.count(&request, -1);
         self.reported.retain(|&reported| reported != ticket);
-        request
+        (request, since)
+    }
+
+    /// Replaces a request, whether it waits or has been granted. Its chunks stay the same.
+    pub(crate) fn amend(&mut self, ticket: Ticket, request: &Request) {
+        match self.waiting.get_mut(&ticket) {
+            Some(waiter) => waiter.request.clone_from(request),
+            None => self.change_granted(ticket, |granted| granted.clone_from(request)),
+        }
     }
 
     /// Notes that a loan will now end by itself.
     pub(crate) fn disown(&mut self, ticket: Ticket) {
-        let mut request = self.end(ticket);
-        if let Kind::Loan(terms) = &mut request.kind {
-            terms.kept = None;
-        }
+        self.change_granted(ticket, |loan| loan.amend(|terms| terms.kept = None));
+    }
+
+    fn change_granted(&mut self, ticket: Ticket, change: impl FnOnce(&mut Request)) {
+        let (mut request, since) = self.end(ticket);
+        change(&mut request);
         self.count(&request, 1);
-        self.granted.insert(ticket, request);
+        self.granted.insert(ticket, (request, since));
     }
 
     /// A wait of more than [`SUSPICIOUS`] for a kept loan. Each loan is reported once.
@@ -188,10 +219,13 @@ impl Reservations {
 
     fn count(&mut self, request: &Request, change: isize) {
         match &request.kind {
-            Kind::Hold => self.held.adjust(&request.chunks, change),
-            Kind::Discard => self.discarding.adjust(&request.chunks, change),
-            _ => self.lent.adjust(request, change),
+            Kind::Hold => self.held.adjust(request.spans(), change),
+            Kind::Discard | Kind::Loan(Terms { preparing: true, .. }) => {
+                self.exclusive.adjust(request.reach(), change)
+            }
+            _ => {}
         }
+        self.lent.adjust(request, change);
         if request.terms().is_some_and(|terms| terms.kept.is_some()) {
             let kept = self.kept.entry(request.thread).or_default();
             kept.adjust(request, change);
@@ -246,10 +280,12 @@ impl Reservations {
 
     /// The oldest loan that hinders `waiter` and is kept by a thread that `chosen` accepts.
     fn stall(&self, waiter: &Waiter, chosen: impl Fn(ThreadId) -> bool) -> Option<(Ticket, Stall)> {
-        self.granted.iter().find_map(|(&ticket, loan)| {
-            let site = loan.terms()?.kept.as_ref().filter(|_| chosen(loan.thread))?;
+        self.granted.iter().find_map(|(&ticket, (loan, _))| {
+            let Terms { device, kept, .. } = loan.terms()?;
+            let site = kept.as_ref().filter(|_| chosen(loan.thread))?;
             let stall = || Stall {
                 waiter: waiter.request.clone(),
+                device: *device,
                 keeper: loan.thread,
                 site: site.clone(),
             };
@@ -262,14 +298,15 @@ impl Waiter {
     /// When later loans may stop yielding to it, or none if no loan hinders it.
     fn priority_ends(
         &mut self,
-        granted: &BTreeMap<Ticket, Request>,
+        granted: &BTreeMap<Ticket, (Request, Instant)>,
         now: Instant,
     ) -> Option<Instant> {
         let (oldest, since) = self.hindrance.unwrap_or((Ticket::default(), now));
         if !granted.contains_key(&oldest) {
             self.patience *= if now >= since + self.patience { 2 } else { 1 };
-            let hinders =
-                |(_, loan): &(_, &Request)| self.request.is_hindered_by(loan, self.obstacle);
+            let hinders = |(_, (loan, _)): &(_, &(Request, _))| {
+                self.request.is_hindered_by(loan, self.obstacle)
+            };
             self.hindrance = granted.range(oldest..).find(hinders).map(|(&loan, _)| (loan, now));
         }
         self.hindrance.map(|(_, since)| since + self.patience)

@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use rangemap::RangeSet;
+use rangemap::{RangeMap, RangeSet};
 
 use super::coverage::Coverage;
 use crate::pages::Fault;
 use crate::trace::Caller;
+use crate::trace::record::Reason;
 use crate::{Chunk, Location, Span, ThreadId};
 
 #[derive(Clone, Debug)]
@@ -33,18 +34,32 @@ pub(crate) struct Terms {
     pub(crate) device: Location,
     /// The chunks that the device's work may write.
     pub(crate) written: RangeSet<Chunk>,
-    /// The extents that the chunks lie in.
-    pub(crate) extents: RangeSet<Chunk>,
+    /// The extents in which its chunks are resident on the device.
+    pub(crate) resident: RangeSet<Chunk>,
+    /// The extents in which a GPU reaches its chunks in place, and why.
+    pub(crate) in_place: RangeMap<Chunk, Reason>,
     /// The device's capacity, if the loan must fit in it beside the other loans.
     pub(crate) capacity: Option<usize>,
     /// Where the loan was made, while its thread *keeps* it: until then it cannot end by itself.
     pub(crate) kept: Option<Caller>,
+    /// True while the backing of its extents is being changed. No other request is granted any of them.
+    pub(crate) preparing: bool,
+}
+
+impl Terms {
+    fn in_place(&self) -> impl Iterator<Item = Span> {
+        self.in_place.iter().map(|(extents, _)| extents.clone().into())
+    }
+
+    fn resident(&self) -> impl Iterator<Item = Span> {
+        self.resident.iter().cloned().map(Span::from)
+    }
 }
 
 /// Why a request cannot be granted, from the wait that is easiest to give up to the hardest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Obstacle {
-    /// A loan does not fit beside the others.
+    /// A loan cannot be wholly resident beside the others.
     Room,
     /// A call needs chunks that are lent.
     Conflict,
@@ -69,6 +84,19 @@ impl Request {
         if let Kind::Loan(terms) = &self.kind { Some(terms) } else { None }
     }
 
+    pub(crate) fn amend(&mut self, change: impl FnOnce(&mut Terms)) {
+        if let Kind::Loan(terms) = &mut self.kind {
+            change(terms);
+        }
+    }
+
+    /// The chunks that it affects: its own and, for a loan, the rest of their extents.
+    pub(super) fn reach(&self) -> impl Iterator<Item = Span> {
+        let extents =
+            self.terms().into_iter().flat_map(|terms| terms.resident().chain(terms.in_place()));
+        self.spans().chain(extents)
+    }
+
     /// The obstacle that a loan of the same chunks to `device` would be.
     fn conflict(&self, device: Location) -> Option<Obstacle> {
         match &self.kind {
@@ -80,10 +108,13 @@ impl Request {
 
     /// Whether `loan` has any part in `obstacle`, which this request has met.
     pub(super) fn is_hindered_by(&self, loan: &Self, obstacle: Option<Obstacle>) -> bool {
-        let Some(&Terms { device, .. }) = loan.terms() else { return false };
-        match self.conflict(device) {
+        let Some(Terms { device, resident, .. }) = loan.terms() else { return false };
+        match self.conflict(*device) {
             Some(_) => self.chunks.iter().any(|range| loan.chunks.overlaps(range)),
-            None => obstacle == Some(Obstacle::Room),
+            None if obstacle == Some(Obstacle::Room) => true,
+            None => self
+                .terms()
+                .is_some_and(|own| own.in_place().any(|span| resident.overlaps(&span.range()))),
         }
     }
 
@@ -92,13 +123,22 @@ impl Request {
         let portions = || loans.iter().flat_map(|loans| &loans.0);
         let overlapping = portions().filter(|(_, portion)| portion.chunks.overlaps(self.spans()));
         overlapping.filter_map(|(&device, _)| self.conflict(device)).next().or_else(|| {
-            let Terms { device, extents, capacity, .. } = self.terms()?;
-            let (capacity, mut extents) = ((*capacity)?, extents.clone());
-            let mut taken = portions().filter(|(to, _)| *to == device).map(|(_, of)| &of.extents);
+            let terms = self.terms()?;
+            let beside =
+                || portions().filter(|(to, _)| **to == terms.device).map(|(_, portion)| portion);
+            // An extent is either resident or in place, for all its loans alike.
+            if beside().any(|portion| portion.resident.overlaps(terms.in_place())) {
+                return Some(Obstacle::Conflict);
+            }
+            let (capacity, mut extents) = (terms.capacity?, terms.resident.clone());
             // The first may be of any size, and is not copied.
-            let first = taken.next()?;
-            extents.extend(taken.flat_map(Coverage::spans).map(Span::range));
-            (first.size() + first.missing(&extents) > capacity).then_some(Obstacle::Room)
+            let first = &beside().next()?.resident;
+            extents.extend(
+                beside().skip(1).flat_map(|portion| portion.resident.spans()).map(Span::range),
+            );
+            let crowded = first.size() + first.missing(&extents) > capacity;
+            (crowded || beside().any(|portion| portion.in_place.overlaps(terms.resident())))
+                .then_some(Obstacle::Room)
         })
     }
 }
@@ -112,7 +152,8 @@ pub(super) struct Loans(BTreeMap<Location, Portion>);
 pub(super) struct Portion {
     pub(super) chunks: Coverage,
     pub(super) written: Coverage,
-    pub(super) extents: Coverage,
+    pub(super) resident: Coverage,
+    pub(super) in_place: Coverage,
 }
 
 impl Loans {
@@ -120,13 +161,18 @@ impl Loans {
     pub(super) fn adjust(&mut self, loan: &Request, change: isize) {
         let Some(terms) = loan.terms() else { return };
         let portion = self.0.entry(terms.device).or_default();
-        portion.chunks.adjust(&loan.chunks, change);
-        portion.written.adjust(&terms.written, change);
-        portion.extents.adjust(&terms.extents, change);
+        portion.chunks.adjust(loan.spans(), change);
+        portion.written.adjust(terms.written.iter().cloned().map(Span::from), change);
+        portion.resident.adjust(terms.resident(), change);
+        portion.in_place.adjust(terms.in_place(), change);
     }
 
     pub(super) fn is_empty(&self) -> bool {
         self.0.values().all(|portion| portion.chunks.size() == 0)
+    }
+
+    pub(super) fn to(&self, device: Location) -> Option<&Portion> {
+        self.0.get(&device)
     }
 
     /// The device that `chunk` is lent to, and what else is.
@@ -142,6 +188,8 @@ impl Loans {
 #[derive(Debug)]
 pub(crate) struct Stall {
     pub(crate) waiter: Request,
+    /// The device that the loan is to.
+    pub(crate) device: Location,
     pub(super) keeper: ThreadId,
     pub(super) site: Caller,
 }

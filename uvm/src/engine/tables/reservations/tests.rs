@@ -10,8 +10,9 @@ struct Desk(Reservations, Instant);
 fn loan(thread: i32, device: Location, chunks: std::ops::Range<usize>) -> Request {
     let span = Span::from(chunk(chunks.start)..chunk(chunks.end));
     let kept = Some(Caller::Source { file: "lender.rs".into(), line: thread as u32 });
-    let (written, extents) = (Default::default(), [span.range()].into());
-    let terms = Terms { device, written, extents, capacity: Some(CAPACITY), kept };
+    let ((written, in_place), resident) = (Default::default(), [span.range()].into());
+    let capacity = Some(CAPACITY);
+    let terms = Terms { device, written, resident, in_place, capacity, kept, preparing: false };
     Request::new(ThreadId(thread), span, Kind::Loan(terms))
 }
 
@@ -37,7 +38,7 @@ impl Desk {
     /// Grants the request if its turn has come.
     fn goes(&mut self, ticket: Ticket) -> bool {
         let goes = matches!(self.0.verdict(ticket, self.1), Verdict::Go);
-        goes.then(|| self.0.grant(ticket)).is_some()
+        goes.then(|| self.0.grant(ticket, self.1)).is_some()
     }
 
     #[track_caller]
