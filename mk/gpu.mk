@@ -4,8 +4,8 @@
 .PHONY: test-sim test-gpu test-gpu-if-present
 TESTS += test-sim test-gpu-if-present
 
-GPU_TESTS := --test conformance --test devices --test demo --test doctor --test manual \
-  --test reliability --test teams
+GPU_TESTS := --test bench --test conformance --test devices --test demo --test doctor \
+  --test manual --test reliability --test teams
 SIMULATED := CARGO='$(CARGO)' tests/sim-cuda/run
 
 # The simulated driver cannot run what NVRTC compiles, so such tests have `nvrtc` in their names.

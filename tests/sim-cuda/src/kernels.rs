@@ -13,6 +13,8 @@ use crate::{Result, Status, driver};
 
 pub(crate) type Twin = fn(&mut Bus, &Launch) -> Result;
 
+const WARP: usize = 32;
+
 /// Each kernel's name in PTX, its number of parameters, and its twin.
 pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
     // The device tests, the conformance suite and the C test.
@@ -28,6 +30,8 @@ pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
     ("visit", 5, visit),
     ("increment", 1, increment),
     ("nothing", 0, |_, _| Ok(())),
+    ("triple", 1, |bus, launch| update(bus, launch.param(0), 1, |word| word.wrapping_mul(3))),
+    ("add_rows", 4, add_rows),
     // The demos.
     ("saxpy", 4, saxpy),
     ("stencil", 5, stencil),
@@ -194,6 +198,19 @@ fn update(bus: &mut Bus, words: usize, count: usize, change: impl Fn(u64) -> u64
 
 fn increment(bus: &mut Bus, launch: &Launch) -> Result {
     update(bus, launch.param(0), 2 * launch.threads(), |word| word.wrapping_add(1))
+}
+
+fn add_rows(bus: &mut Bus, launch: &Launch) -> Result {
+    const ROWS_PER_WARP: usize = 8;
+    let ([words, rows, at_random, total], mut sum) = (launch.words(), 0u64);
+    for read in 0..launch.threads() / WARP * ROWS_PER_WARP {
+        let bits = (read + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        let bits = (bits ^ (bits >> 32)).wrapping_mul(0xD6E8_FEB8_6659_FD93);
+        let row = if at_random == 0 { read } else { ((bits >> 32) * rows) >> 32 };
+        let row: [[u64; 2]; WARP] = bus.load(words + 16 * WARP * row)?;
+        sum = row.as_flattened().iter().fold(sum, |sum, &word| sum.wrapping_add(word));
+    }
+    bus.atomic_add(total, sum).map(drop)
 }
 
 fn saxpy(bus: &mut Bus, launch: &Launch) -> Result {

@@ -37,7 +37,7 @@ pub(super) fn prefetch_evicting(bench: &mut Bench) -> Result<Vec<Row>> {
 
 pub(super) fn sweep(bench: &mut Bench) -> Result<Vec<Row>> {
     const SWEEPS: usize = 10;
-    /// A GPU's launch must fit in its pool, so there a sweep is this many launches.
+    /// On a GPU a sweep is this many launches, since a single one would evict nothing.
     const SLICES: usize = 32;
     let chunks = bench.size / CHUNK_SIZE / 5 * 5;
     let pool = chunks / 5 * 4;

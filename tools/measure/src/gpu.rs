@@ -2,25 +2,30 @@
 
 use std::ffi::{CStr, CString, c_void};
 use std::ops::Range;
-use std::ptr;
 use std::time::Duration;
+use std::{ptr, slice};
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use uvm_runtime::cuda::{Function, Geometry, Params};
 use uvm_runtime::internal::cuda::{Context, Stream as CudaStream, sys as cu};
 use uvm_runtime::{Device, Launch, Location, Stream};
 
-use super::data::{Data, WORDS};
+use super::data::{Data, WORDS, pattern};
+use super::in_place::Reading;
 use super::rig::{Baseline, LAUNCHES, Rig};
 use super::row::time;
 
 const PTX: &str = include_str!("kernels.ptx");
 const THREADS: usize = 256;
 const WORDS_PER_BLOCK: usize = 2 * THREADS;
+/// Each warp of `add_rows` takes eight rows.
+const ROWS_PER_BLOCK: usize = THREADS / 32 * 8;
 
 pub(super) struct Gpu {
     increment: Function,
     nothing: Function,
+    triple: Function,
+    add_rows: Function,
     context: &'static Context,
     stream: CudaStream,
     module: cu::CUmodule,
@@ -37,6 +42,8 @@ impl Gpu {
         let mut gpu = Self {
             increment: module.function("increment")?,
             nothing: module.function("nothing")?,
+            triple: module.function("triple")?,
+            add_rows: module.function("add_rows")?,
             context,
             stream: CudaStream::new(context)?,
             module: ptr::null_mut(),
@@ -66,15 +73,27 @@ impl Gpu {
         time(|| Ok(self.context.call("running a baseline", all)?))
     }
 
-    fn launches(&self, count: u32, name: &CStr, blocks: usize, threads: usize) -> Result<Duration> {
+    /// Times `count` bare launches and waits of the kernel `name`.
+    ///
+    /// # Safety
+    ///
+    /// `params` are the kernel's, and lead it only to the rig's own memory.
+    unsafe fn launches(
+        &self,
+        count: u32,
+        name: &CStr,
+        [blocks, threads]: [usize; 2],
+        params: &[u64],
+    ) -> Result<Duration> {
         let mut function = ptr::null_mut();
         // SAFETY: the module is loaded, and the call only writes `function`.
         let find = || unsafe { cu::cuModuleGetFunction(&mut function, self.module, name.as_ptr()) };
         self.context.call("finding a kernel", find)?;
         let (blocks, threads) = (blocks.try_into()?, threads.try_into()?);
+        let params: Vec<*const u64> = params.iter().map(ptr::from_ref).collect();
+        let params = if params.is_empty() { ptr::null() } else { params.as_ptr() };
         self.rounds(count, |stream| {
-            let mut params = [(&raw const self.plain).cast_mut().cast()];
-            // SAFETY: each kernel takes that one pointer at most, and its grid covers no more.
+            // SAFETY: passed on to the caller. The driver only reads the parameters.
             unsafe {
                 cu::cuLaunchKernel(
                     function,
@@ -86,11 +105,82 @@ impl Gpu {
                     1,
                     0,
                     stream,
-                    params.as_mut_ptr(),
+                    params.cast_mut().cast(),
                     ptr::null_mut(),
                 )
             }
         })
+    }
+
+    /// Gives the pinned memory the words that [`Data`] starts with.
+    pub(super) fn fill_pinned(&mut self) {
+        // SAFETY: the memory is that large and initialised, and no work is in flight.
+        let words: &mut [u64] =
+            unsafe { slice::from_raw_parts_mut(self.pinned.cast(), self.pageable.len() / 8) };
+        words.iter_mut().enumerate().for_each(|(index, word)| *word = pattern(index));
+    }
+
+    /// Times `count` launches that each make `reading` of the pinned memory, and checks their sum.
+    pub(super) fn read_pinned(&self, reading: Reading, count: u32) -> Result<Duration> {
+        assert!(reading.bytes() <= self.pageable.len());
+        let shape = [reading.rows / ROWS_PER_BLOCK, THREADS];
+        let params = self.reading_params(self.pinned.expose_provenance(), reading);
+        // SAFETY: the kernel reads no more than the pinned memory has, and adds to the plain memory.
+        self.checked(reading, count, || unsafe { self.launches(count, c"add_rows", shape, &params) })
+    }
+
+    /// The same for `data`, which each launch names.
+    pub(super) fn read_managed(&self, data: &Data, reading: Reading, count: u32) -> Result<Duration> {
+        assert!(reading.bytes() <= data.bytes());
+        let geometry = Geometry::new(reading.rows / ROWS_PER_BLOCK, THREADS);
+        let params = self.reading_params(data.words.as_ptr().expose_provenance(), reading);
+        let round = |_| {
+            let launch = Launch::new().reads(&data.words);
+            let params = params.into_iter().fold(Params::new(), Params::value);
+            // SAFETY: the kernel reads `data`, which stays borrowed, and adds to the plain memory.
+            unsafe { data.stream.launch_cuda(launch, &self.add_rows, geometry, params) }.wait()
+        };
+        self.checked(reading, count, || time(|| Ok((0..count).try_for_each(round)?)))
+    }
+
+    /// The parameters of `add_rows`. Its total is the first word of the plain memory.
+    fn reading_params(&self, address: usize, reading: Reading) -> [u64; 4] {
+        [address as u64, reading.rows as u64, reading.at_random.into(), self.plain]
+    }
+
+    /// Fails unless `work` adds `count` times the sum of `reading` to the total.
+    fn checked(
+        &self,
+        reading: Reading,
+        count: u32,
+        work: impl FnOnce() -> Result<Duration>,
+    ) -> Result<Duration> {
+        let (before, took, after) = (self.total()?, work()?, self.total()?);
+        let right = after.wrapping_sub(before) == reading.sum.wrapping_mul(count.into());
+        ensure!(right, "a kernel read wrong words");
+        Ok(took)
+    }
+
+    fn total(&self) -> Result<u64> {
+        let mut total = 0u64;
+        let to = (&raw mut total).cast();
+        // SAFETY: both have a word, and the copy is waited for.
+        self.rounds(1, |stream| unsafe { cu::cuMemcpyDtoHAsync_v2(to, self.plain, 8, stream) })?;
+        Ok(total)
+    }
+
+    /// Triples a managed `word` in a kernel, and waits for it.
+    pub(super) fn triple(&self, stream: &Stream, word: &mut u64) -> Result<()> {
+        let (launch, geometry) = (Launch::new().writes(slice::from_ref(word)), Geometry::new(1, 1));
+        let params = Params::new().pointer(ptr::from_mut(word));
+        // SAFETY: the kernel touches only `word`, which stays borrowed until it has ended.
+        Ok(unsafe { stream.launch_cuda(launch, &self.triple, geometry, params) }.wait()?)
+    }
+
+    /// Times `count` bare launches and waits of the same kernel, on plain memory.
+    pub(super) fn triple_plain(&self, count: u32) -> Result<Duration> {
+        // SAFETY: the kernel touches one word.
+        unsafe { self.launches(count, c"triple", [1, 1], &[self.plain]) }
     }
 }
 
@@ -119,8 +209,12 @@ impl Rig for Gpu {
         match baseline {
             Baseline::BestCopy(Location::Device(_)) => self.rounds(1, up),
             Baseline::BestCopy(_) | Baseline::LoneCopy | Baseline::Textbook => self.rounds(1, down),
-            Baseline::Kernel => self.launches(1, c"increment", size / 8 / WORDS_PER_BLOCK, THREADS),
-            Baseline::Launches => self.launches(LAUNCHES, c"nothing", 1, 1),
+            // SAFETY: the grid covers exactly the plain memory.
+            Baseline::Kernel => unsafe {
+                self.launches(1, c"increment", [size / 8 / WORDS_PER_BLOCK, THREADS], &[plain])
+            },
+            // SAFETY: the kernel has no parameters and touches nothing.
+            Baseline::Launches => unsafe { self.launches(LAUNCHES, c"nothing", [1, 1], &[]) },
         }
     }
 
@@ -137,6 +231,10 @@ impl Rig for Gpu {
         let (launch, geometry) = (Launch::new().only_named(), Geometry::new(1, 1));
         // SAFETY: the kernel has no parameters and touches nothing.
         Ok(unsafe { stream.launch_cuda(launch, &self.nothing, geometry, Params::new()) }.wait()?)
+    }
+
+    fn as_gpu(&mut self) -> Option<&mut Gpu> {
+        Some(self)
     }
 }
 

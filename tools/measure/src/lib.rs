@@ -6,6 +6,7 @@
 mod data;
 mod eviction;
 mod gpu;
+mod in_place;
 mod kernels;
 mod migration;
 mod rig;
@@ -74,7 +75,13 @@ pub const CASES: &[Case] = {
         case("prefetch-evicting", Reported, Reported, eviction::prefetch_evicting),
         case("oversubscribed-sweep", AtMost(1.3), AtMost(1.3), eviction::sweep),
         case("oversubscribed-hot", AtMost(1.1), Absent, eviction::hot),
-        case("oversubscribed-random", AtMost(3.0), Absent, eviction::random),
+        case("oversubscribed-random", AtMost(3.0), AtMost(0.85), |bench| match bench.kind {
+            DeviceKind::Cuda => in_place::random(bench),
+            _ => eviction::random(bench),
+        }),
+        case("oversubscribed-launch", Absent, AtMost(1.15), in_place::launch),
+        case("in-place-read", Absent, AtLeast(0.95), in_place::read),
+        case("ping-pong", Absent, AtMost(5.0), in_place::ping_pong),
         case("allocate-all", AtMost(1.0), Absent, scale::allocate_all),
         case("tenfold", AtMost(1.25), AtMost(1.25), scale::tenfold),
     ]
@@ -140,7 +147,8 @@ impl Bench {
         self.data.device().name()
     }
 
-    /// Measures `case`. It fails if any data came out wrong or did not migrate.
+    /// Measures `case`. It fails if any data came out wrong or did not take the path that
+    /// the case is about.
     pub fn run(&mut self, case: &Case) -> Result<Vec<Row>> {
         let started = std::time::Instant::now();
         let mut rows = (case.measure)(self)?;

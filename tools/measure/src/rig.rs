@@ -7,6 +7,7 @@ use anyhow::Result;
 use uvm_runtime::{Location, Stream};
 
 use super::data::Data;
+use super::gpu::Gpu;
 
 /// The things that a case is compared with. None of them uses managed memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,4 +39,9 @@ pub(super) trait Rig {
 
     /// Launches a kernel that does nothing, and waits for it.
     fn launch_nothing(&self, stream: &Stream) -> Result<()>;
+
+    /// The rig as a GPU's, for the cases that no other device has.
+    fn as_gpu(&mut self) -> Option<&mut Gpu> {
+        None
+    }
 }

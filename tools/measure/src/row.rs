@@ -48,7 +48,7 @@ pub struct Row {
 
 impl Row {
     /// The column titles that go above displayed rows.
-    pub const HEADING: &str = "case                        value     baseline unit   ratio  spread       target         compared with";
+    pub const HEADING: &str = "case                          value     baseline unit   ratio  spread       target         compared with";
 
     /// Calls `pair` once to warm up and then `pairs` times. It returns a value and its baseline.
     pub fn measure(
@@ -105,7 +105,7 @@ impl fmt::Display for Row {
         let spread = format!("{low:.2}-{high:.2}");
         write!(
             f,
-            "{case:<22} {value:>10.2} {baseline_value:>12.2} {unit:<5} {ratio:>6.2}  {spread:<12} {target:<14} {baseline}"
+            "{case:<24} {value:>10.2} {baseline_value:>12.2} {unit:<5} {ratio:>6.2}  {spread:<12} {target:<14} {baseline}"
         )?;
         self.details.iter().try_for_each(|(name, figure)| write!(f, "; {name} {figure:.0}"))
     }
