@@ -5,7 +5,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use indicatif::HumanCount;
-use uvm_runtime::internal;
+use uvm_runtime::internal::{self, Bytes};
 use uvm_stress::{self as stress, Report};
 
 use crate::options::Device;
@@ -59,7 +59,11 @@ fn print(report: &Report) -> anyhow::Result<()> {
 fn totals(report: &Report) -> String {
     let [migrations, writes, lost] =
         [report.migrations, report.writes, report.lost_writes].map(HumanCount);
-    format!("{migrations} migrations, {writes} writes, {lost} lost")
+    let in_place = match report.bytes_in_place {
+        0 => String::new(),
+        bytes => format!("{} reached in place, ", Bytes(bytes as usize)),
+    };
+    format!("{migrations} migrations, {in_place}{writes} writes, {lost} lost")
 }
 
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

@@ -27,7 +27,7 @@ pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
     ("crash", 0, crash),
     ("poll", 2, poll),
     // The stress test and the benchmarks.
-    ("visit", 5, visit),
+    ("visit", 1, visit),
     ("increment", 1, increment),
     ("nothing", 0, |_, _| Ok(())),
     ("triple", 1, |bus, launch| update(bus, launch.param(0), 1, |word| word.wrapping_mul(3))),
@@ -171,8 +171,10 @@ fn poll(bus: &mut Bus, launch: &Launch) -> Result {
 
 fn visit(bus: &mut Bus, launch: &Launch) -> Result {
     const WORDS_PER_PAGE: usize = 512;
-    let [chunk, actor, first, writes, wrong] = launch.words();
-    for page in 0..launch.threads_per_block {
+    let pages = 0..launch.threads_per_block;
+    for (block, page) in (0..launch.blocks).flat_map(|b| pages.clone().map(move |page| (b, page))) {
+        let own: [usize; 5] = bus.load(launch.param::<usize>(0) + 40 * block)?;
+        let [chunk, actor, first, writes, wrong] = own;
         let word = chunk + 8 * (page * WORDS_PER_PAGE + (actor + 8 * page) % WORDS_PER_PAGE);
         let key = (word | 1).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         for version in first..first + writes.max(1) {

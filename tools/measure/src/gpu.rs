@@ -126,11 +126,18 @@ impl Gpu {
         let shape = [reading.rows / ROWS_PER_BLOCK, THREADS];
         let params = self.reading_params(self.pinned.expose_provenance(), reading);
         // SAFETY: the kernel reads no more than the pinned memory has, and adds to the plain memory.
-        self.checked(reading, count, || unsafe { self.launches(count, c"add_rows", shape, &params) })
+        self.checked(reading, count, || unsafe {
+            self.launches(count, c"add_rows", shape, &params)
+        })
     }
 
     /// The same for `data`, which each launch names.
-    pub(super) fn read_managed(&self, data: &Data, reading: Reading, count: u32) -> Result<Duration> {
+    pub(super) fn read_managed(
+        &self,
+        data: &Data,
+        reading: Reading,
+        count: u32,
+    ) -> Result<Duration> {
         assert!(reading.bytes() <= data.bytes());
         let geometry = Geometry::new(reading.rows / ROWS_PER_BLOCK, THREADS);
         let params = self.reading_params(data.words.as_ptr().expose_provenance(), reading);

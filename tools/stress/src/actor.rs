@@ -9,21 +9,24 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::bail;
 use fastrand::Rng;
-use uvm_runtime::{
-    Access, Advice, Batch, ErrorKind, HostBuffer, Launch, Location, Region, Result, Stream,
-};
+use uvm_runtime::{Access, Advice, Batch, HostBuffer, Launch, Location, Region, Result, Stream};
 
-use super::visit::{PAGES, Visit, WORDS, stamp};
+use super::visit::{self, GpuVisit, PAGES, Visit, WORDS, stamp, words};
 use super::{BUFFERS, Shared, Tally};
+
+/// The most chunks that one kernel visits.
+const MAX_VISITS: usize = 12;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) enum Step {
     #[default]
     Host,
     Kernel,
+    LargeKernel,
     Prefetch,
     Hold,
     Lend,
+    LargeLoan,
     Advise,
     Recycle,
     Audit,
@@ -32,12 +35,14 @@ pub(super) enum Step {
 impl Step {
     fn choose(random: &mut Rng) -> Self {
         match random.u8(..100) {
-            0..42 => Self::Host,
-            42..74 => Self::Kernel,
-            74..88 => Self::Prefetch,
-            88..92 => Self::Hold,
-            92..95 => Self::Lend,
-            95..99 => Self::Advise,
+            0..40 => Self::Host,
+            40..70 => Self::Kernel,
+            70..72 => Self::LargeKernel,
+            72..86 => Self::Prefetch,
+            86..90 => Self::Hold,
+            90..93 => Self::Lend,
+            93..94 => Self::LargeLoan,
+            94..98 => Self::Advise,
             _ => Self::Recycle,
         }
     }
@@ -48,14 +53,26 @@ impl fmt::Display for Step {
         f.write_str(match self {
             Self::Host => "on the host",
             Self::Kernel => "in a kernel",
+            Self::LargeKernel => "in a kernel larger than the pool",
             Self::Prefetch => "prefetching",
             Self::Hold => "under a hold",
             Self::Lend => "lending",
+            Self::LargeLoan => "lending more than the pool",
             Self::Advise => "advising",
             Self::Recycle => "in a buffer of its own",
             Self::Audit => "in its last check",
         })
     }
+}
+
+/// A shared chunk: the index of its buffer, and its index in that.
+type Spot = (usize, usize);
+
+/// Who makes a visit.
+enum Visitor {
+    Host,
+    /// A kernel on this device.
+    Kernel(usize, Launch),
 }
 
 pub(super) struct Actor {
@@ -66,7 +83,10 @@ pub(super) struct Actor {
     streams: Vec<Stream>,
     /// How often its words in each shared chunk have been written.
     versions: Vec<Vec<u64>>,
+    /// A [`Visit::wrong`] for each visit of a kernel.
     wrong: Arc<HostBuffer<'static, AtomicU64>>,
+    /// Where a GPU reads its visits from.
+    table: HostBuffer<'static, GpuVisit>,
     tally: Tally,
 }
 
@@ -74,9 +94,10 @@ impl Actor {
     pub(super) fn new(shared: Arc<Shared>, index: usize, random: Rng) -> anyhow::Result<Self> {
         let streams = shared.runtime.devices().map(|device| device.stream());
         let streams = streams.collect::<Result<_>>()?;
-        let wrong = Arc::new(shared.runtime.host_buffer(PAGES)?);
+        let wrong = Arc::new(shared.runtime.host_buffer(MAX_VISITS * PAGES)?);
+        let table = shared.runtime.host_buffer(MAX_VISITS)?;
         let (versions, tally) = (vec![vec![0; shared.chunks]; BUFFERS], Tally::default());
-        Ok(Self { shared, index, random, streams, versions, wrong, tally })
+        Ok(Self { shared, index, random, streams, versions, wrong, table, tally })
     }
 
     /// Takes steps until it is told to stop, then checks all its words. It posts its tally on `board`.
@@ -99,29 +120,51 @@ impl Actor {
     fn take(&mut self, step: Step) -> anyhow::Result<()> {
         let shared = Arc::clone(&self.shared);
         let (buffer, chunks) = self.choose_chunks();
-        let region = Region::of(&shared.buffers[buffer][words(&chunks)]);
+        let region = shared.region(buffer, &chunks);
+        let spots: Vec<Spot> = chunks.clone().map(|chunk| (buffer, chunk)).collect();
         let device = self.random.usize(..self.streams.len());
         let writes = if self.random.bool() { self.random.u64(1..=32) } else { 0 };
+        let access = if writes == 0 { Access::Read } else { Access::Write };
         match step {
-            Step::Host => self.visit(buffer, chunks, writes, None)?,
-            Step::Kernel => self.visit(buffer, chunks, writes, Some(device))?,
-            Step::Prefetch => self.prefetch(device)?,
+            Step::Host => self.visit(&spots, writes, Visitor::Host),
+            Step::Kernel => {
+                let kernel = self.kernel(device, &[(region, access)]);
+                self.visit(&spots, writes, kernel)
+            }
+            Step::LargeKernel => {
+                let (ranges, spots) = self.choose_large(access);
+                let kernel = self.kernel(device, &ranges);
+                self.visit(&spots, writes, kernel)
+            }
+            Step::Prefetch => Ok(self.prefetch(device)?),
             Step::Hold => {
-                let _hold = shared.runtime.hold(region)?;
-                self.visit(buffer, chunks, writes, None)?;
+                // The hold has some of the chunks, so that a device's ranges overlap it in part.
+                let held = self.random.usize(1..=spots.len());
+                let _hold = shared
+                    .runtime
+                    .hold(shared.region(buffer, &(chunks.start..chunks.start + held)))?;
+                self.visit(&spots[..held], writes, Visitor::Host)?;
+                match self.random.u8(..3) {
+                    0 => return Ok(()),
+                    1 => {
+                        let kernel = self.kernel(device, &[(region, access)]);
+                        self.visit(&spots, writes, kernel)?;
+                    }
+                    _ => self.lend(device, &[(region, access)], &spots, writes, held)?,
+                }
+                self.visit(&spots, writes, Visitor::Host)
             }
-            Step::Lend => {
-                let access = if writes == 0 { Access::Read } else { Access::Write };
-                let first = Region::new(shared.buffers[buffer][words(&chunks)].as_ptr(), 1);
-                unless_held(self.streams[device].device().lend(&[(first, access)]))?;
+            Step::Lend => self.lend(device, &[(region, access)], &spots, writes, 0),
+            Step::LargeLoan => {
+                let (ranges, spots) = self.choose_large(access);
+                self.lend(device, &ranges, &spots, writes, 0)
             }
-            Step::Advise => shared.runtime.advise(region, self.choose_advice(device))?,
-            Step::Recycle => self.recycle(device)?,
-            Step::Audit => {
-                (0..BUFFERS).try_for_each(|each| self.visit(each, 0..shared.chunks, 0, None))?
-            }
+            Step::Advise => Ok(self.advise(buffer, region, device)?),
+            Step::Recycle => self.recycle(device),
+            Step::Audit => (0..BUFFERS)
+                .flat_map(|buffer| (0..shared.chunks).map(move |chunk| (buffer, chunk)))
+                .try_for_each(|spot| self.visit(&[spot], 0, Visitor::Host)),
         }
-        Ok(())
     }
 
     /// A buffer, and up to three chunks of it. Its first few are favoured, so that actors collide.
@@ -131,58 +174,107 @@ impl Actor {
         (self.random.usize(..BUFFERS), first..chunks.min(first + self.random.usize(1..=3)))
     }
 
-    /// Advice is withdrawn twice as often as it is given, so that most chunks have none.
-    fn choose_advice(&mut self, device: usize) -> Advice {
-        let place = if self.random.bool() { Location::Host } else { Location::Device(device) };
-        let (given, withdrawn) = match self.random.u8(..3) {
-            0 => (Advice::ReadMostly, Advice::UnsetReadMostly),
-            1 => (Advice::PreferredLocation(place), Advice::UnsetPreferredLocation),
-            _ => (Advice::AccessedBy(device), Advice::UnsetAccessedBy(device)),
-        };
-        if self.random.u8(..3) == 0 { given } else { withdrawn }
+    /// Whole buffers that exceed the pool, and chunks from all over them. Sometimes it returns no
+    /// ranges, which stands for all of the runtime's memory.
+    fn choose_large(&mut self, access: Access) -> (Vec<(Region, Access)>, Vec<Spot>) {
+        let (first, count) = (self.random.usize(..BUFFERS), self.random.usize(2..=BUFFERS));
+        let buffers = (first..first + count).map(|buffer| buffer % BUFFERS);
+        let chunks = 0..self.shared.chunks;
+        let all =
+            buffers.clone().flat_map(|buffer| chunks.clone().map(move |chunk| (buffer, chunk)));
+        let spots = self.random.choose_multiple(all, MAX_VISITS);
+        let ranges = buffers.map(|buffer| (self.shared.region(buffer, &chunks), access));
+        (if self.random.u8(..3) == 0 { Vec::new() } else { ranges.collect() }, spots)
     }
 
-    /// Visits `chunks` of `buffer`, in a kernel on `device` or else from this thread.
-    fn visit(
-        &mut self,
-        buffer: usize,
-        chunks: Range<usize>,
-        writes: u64,
-        device: Option<usize>,
-    ) -> anyhow::Result<()> {
-        let (shared, wrong) = (Arc::clone(&self.shared), Arc::clone(&self.wrong));
-        for chunk in chunks {
-            let visit = Visit {
-                chunk: &shared.buffers[buffer][words(&(chunk..chunk + 1))],
-                actor: self.index,
-                version: self.versions[buffer][chunk],
-                writes,
-                wrong: &wrong,
-            };
-            match device {
-                None => visit.make(0..PAGES),
-                Some(device) if unless_held(self.launch(device, visit))? => {}
-                Some(_) => continue,
-            }
-            self.versions[buffer][chunk] += writes;
-            self.tally.writes += writes * PAGES as u64;
-            self.tally.checks += writes.max(1) * PAGES as u64;
-            let errors = wrong.iter().enumerate();
-            self.judge(errors.map(|(page, bits)| (visit.word(page), bits.load(Relaxed))))?;
+    /// Advice is withdrawn more widely than it is given, so that most extents have none and migrate.
+    fn advise(&mut self, buffer: usize, region: Region, device: usize) -> Result<()> {
+        let place = if self.random.bool() { Location::Host } else { Location::Device(device) };
+        let (given, withdrawn) = match self.random.u8(..4) {
+            0 => (Advice::ReadMostly, Advice::UnsetReadMostly),
+            1 => (Advice::PreferredLocation(place), Advice::UnsetPreferredLocation),
+            2 => (Advice::AccessedBy(device), Advice::UnsetAccessedBy(device)),
+            _ => (Advice::AccessedByHost, Advice::UnsetAccessedByHost),
+        };
+        match self.random.u8(..4) {
+            0 | 1 => self.shared.runtime.advise(region, given),
+            2 => self.shared.runtime.advise(region, withdrawn),
+            _ => self.shared.runtime.advise(&self.shared.buffers[buffer], withdrawn),
         }
+    }
+
+    /// A kernel on `device` that names `ranges`. If there are none, it may touch anything.
+    fn kernel(&mut self, device: usize, ranges: &[(Region, Access)]) -> Visitor {
+        let name = |launch: Launch, &(region, access): &_| launch.uses(region, access);
+        let launch = ranges.iter().fold(Launch::named("visit"), name);
+        let narrow = !ranges.is_empty() && self.random.bool();
+        Visitor::Kernel(device, if narrow { launch.only_named() } else { launch })
+    }
+
+    /// Lends `ranges`, or everything if there are none, and visits `spots` in a kernel that relies
+    /// on the loan. The host then visits the first `held` of them, which need not wait for the loan.
+    fn lend(
+        &mut self,
+        device: usize,
+        ranges: &[(Region, Access)],
+        spots: &[Spot],
+        writes: u64,
+        held: usize,
+    ) -> anyhow::Result<()> {
+        let borrower = self.streams[device].device();
+        let _loan = if ranges.is_empty() { borrower.lend_all() } else { borrower.lend(ranges) }?;
+        self.visit(spots, writes, Visitor::Kernel(device, Launch::named("lent").only_named()))?;
+        self.visit(&spots[..held], writes, Visitor::Host)
+    }
+
+    /// Visits shared chunks, and notes the writes.
+    fn visit(&mut self, spots: &[Spot], writes: u64, visitor: Visitor) -> anyhow::Result<()> {
+        let shared = Arc::clone(&self.shared);
+        let find = |&(buffer, chunk): &Spot| {
+            (&shared.buffers[buffer][words(&(chunk..chunk + 1))], self.versions[buffer][chunk])
+        };
+        self.make(&spots.iter().map(find).collect::<Vec<_>>(), writes, visitor)?;
+        spots.iter().for_each(|&(buffer, chunk)| self.versions[buffer][chunk] += writes);
         Ok(())
     }
 
-    fn launch(&mut self, device: usize, visit: Visit<'_>) -> Result<()> {
-        let access = if visit.writes == 0 { Access::Read } else { Access::Write };
-        let mut launch = Launch::named("visit").uses(visit.chunk, access);
-        if self.random.bool() {
-            launch = launch.only_named();
+    /// Visits `chunks`, each of which comes with how often the actor's words in it were written.
+    fn make(
+        &mut self,
+        chunks: &[(&[AtomicU64], u64)],
+        writes: u64,
+        visitor: Visitor,
+    ) -> anyhow::Result<()> {
+        let (actor, wrong) = (self.index, Arc::clone(&self.wrong));
+        let visits: Vec<_> = (chunks.iter().zip(0..))
+            .map(|(&(chunk, version), index)| Visit {
+                chunk,
+                actor,
+                version,
+                writes,
+                wrong: &wrong[index * PAGES..][..PAGES],
+            })
+            .collect();
+        match (visitor, &self.shared.gpu_visit) {
+            (Visitor::Host, _) => visits.iter().for_each(|visit| visit.make(0..PAGES)),
+            (Visitor::Kernel(device, launch), None) => {
+                visit::make_on_threads(&visits, &self.streams[device], launch)?;
+            }
+            (Visitor::Kernel(device, launch), Some(kernel)) => {
+                visit::make_on_gpu(
+                    &visits,
+                    &self.streams[device],
+                    launch,
+                    kernel,
+                    &mut self.table,
+                )?;
+            }
         }
-        match &self.shared.gpu_visit {
-            Some(kernel) => visit.make_on_gpu(&self.streams[device], launch, kernel),
-            None => visit.make_on_threads(&self.streams[device], launch),
-        }
+        self.tally.writes += writes * (visits.len() * PAGES) as u64;
+        self.tally.checks += writes.max(1) * (visits.len() * PAGES) as u64;
+        self.judge(visits.iter().flat_map(|visit| {
+            (0..PAGES).map(|page| (visit.word(page), visit.wrong[page].load(Relaxed)))
+        }))
     }
 
     fn prefetch(&mut self, device: usize) -> Result<()> {
@@ -199,14 +291,23 @@ impl Actor {
     }
 
     /// Takes a buffer of its own through a whole life, checking every word: recycled frames and
-    /// addresses must show nothing of their past.
+    /// addresses must show nothing of their past, to the host or to a kernel. Half of these buffers
+    /// are advised to stay on the host, so that kernels reach them in place.
     fn recycle(&mut self, device: usize) -> anyhow::Result<()> {
         let mut own = self.shared.runtime.zeroed::<AtomicU64>(2 * WORDS)?;
+        let place = if self.random.bool() { Location::Host } else { Location::Device(device) };
+        if place == Location::Host {
+            self.shared.runtime.advise(&own, Advice::AccessedBy(device))?;
+        }
+        if self.random.bool() {
+            self.visit_own(&own, [0, 0], 0, device)?;
+        }
         self.check_all(&own, 0)?;
         let version = self.tally.steps;
         own.iter().for_each(|word| word.store(stamp(word, version), Relaxed));
         self.tally.writes += own.len() as u64;
-        self.streams[device].prefetch(&own, Location::Device(device))?.wait()?;
+        self.visit_own(&own, [version; 2], 0, device)?;
+        self.streams[device].prefetch(&own, place)?.wait()?;
 
         // The operating system reads and rewrites a piece that spans both chunks.
         let mut held = own.hold_mut(WORDS - 128..WORDS + 128)?;
@@ -219,13 +320,32 @@ impl Actor {
         drop(held);
 
         // The discard and the free each race with a prefetch.
-        self.streams[device].prefetch(&own, Location::Device(device))?;
+        self.streams[device].prefetch(&own, place)?;
         own.discard(..WORDS)?;
+        if self.random.bool() {
+            self.visit_own(&own, [0, version], 0, device)?;
+        }
         self.check_all(&own[..WORDS], 0)?;
         self.check_all(&own[WORDS..], version)?;
-        self.streams[device].prefetch(&own, Location::Device(device))?;
+
+        // A kernel that still had the discarded pages would write where the host cannot see it.
+        self.visit_own(&own, [0, version], 1, device)?;
+        self.make(&[(&own[..WORDS], 1), (&own[WORDS..], version + 1)], 0, Visitor::Host)?;
+        self.streams[device].prefetch(&own, place)?;
         drop(own);
         Ok(self.streams[device].synchronize()?)
+    }
+
+    /// Visits both chunks of a buffer of its own in a kernel.
+    fn visit_own(
+        &mut self,
+        own: &[AtomicU64],
+        versions: [u64; 2],
+        writes: u64,
+        device: usize,
+    ) -> anyhow::Result<()> {
+        let kernel = self.kernel(device, &[(own.into(), Access::Write)]);
+        self.make(&own.chunks(WORDS).zip(versions).collect::<Vec<_>>(), writes, kernel)
     }
 
     fn check_all(&mut self, words: &[AtomicU64], version: u64) -> anyhow::Result<()> {
@@ -249,19 +369,6 @@ impl Actor {
     }
 }
 
-/// The indices of the words in `chunks`.
-fn words(chunks: &Range<usize>) -> Range<usize> {
-    chunks.start * WORDS..chunks.end * WORDS
-}
-
-/// Whether a loan or a GPU launch went ahead. Another actor's hold rightly refuses it.
-fn unless_held<T>(outcome: Result<T>) -> Result<bool> {
-    match outcome {
-        Err(error) if error.kind() == ErrorKind::InvalidOperation => Ok(false),
-        _ => outcome.map(|_| true),
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use uvm_runtime::DeviceKind;
@@ -274,13 +381,16 @@ mod tests {
         let visits = [(0, None), (1, None), (0, Some(0)), (2, Some(1))];
         for (index, (writes, device)) in visits.into_iter().enumerate() {
             let mut actor = Actor::new(Arc::clone(&shared), index, Rng::with_seed(1)).unwrap();
-            actor.visit(0, 0..1, 3, device).unwrap();
+            let visitor =
+                || device.map_or(Visitor::Host, |device| Visitor::Kernel(device, Launch::new()));
+            let spots = [(1, 2), (0, 0)];
+            actor.visit(&spots, 3, visitor()).unwrap();
             let chunk = &shared.buffers[0][..WORDS];
             let word =
                 Visit { chunk, actor: index, version: 0, writes, wrong: &[] }.word(PAGES - 1);
             word.store(stamp(word, 2), Relaxed);
 
-            let error = actor.visit(0, 0..1, writes, device).unwrap_err().to_string();
+            let error = actor.visit(&spots, writes, visitor()).unwrap_err().to_string();
             assert!(error.contains(&format!("{word:p} and 0 more")), "{error}");
             assert_eq!(actor.tally.lost_writes, 1);
         }

@@ -10,6 +10,7 @@
 mod actor;
 mod visit;
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
@@ -20,15 +21,17 @@ use anyhow::{Context, anyhow};
 use serde::Serialize;
 use uvm_runtime::cuda::Function;
 use uvm_runtime::internal;
-use uvm_runtime::{CHUNK_SIZE, Counters, DeviceKind, Managed, Runtime};
+use uvm_runtime::{CHUNK_SIZE, Counters, DeviceKind, Managed, Region, Runtime};
 
 use self::actor::{Actor, Step};
-use self::visit::WORDS;
+use self::visit::{WORDS, words};
 
 const BUFFERS: usize = 4;
 const TICK: Duration = Duration::from_millis(50);
 /// A step that takes a minute has hung. Counting ticks leaves out time spent suspended.
 const PATIENCE: u32 = 1200;
+/// A run on a GPU that is this long and reaches nothing in place has not tested what it should.
+const LONG_ENOUGH: Duration = Duration::from_secs(3);
 
 /// What a run did, and what it found.
 #[derive(Debug, Default, Serialize)]
@@ -57,10 +60,22 @@ pub struct Report {
     pub faults: u64,
     /// Chunks evicted.
     pub evictions: u64,
+    /// Bytes that launches and loans let a GPU reach on the host.
+    pub bytes_in_place: u64,
     /// Whether a step never ended.
     pub hung: bool,
     /// What went wrong.
     pub failures: Vec<String>,
+}
+
+impl Report {
+    /// Fails a run that has passed without reaching anything in place.
+    fn require_in_place(&mut self) {
+        if self.ok && self.bytes_in_place == 0 {
+            self.ok = false;
+            self.failures.push("the GPU reached nothing in place, so that went untested".into());
+        }
+    }
 }
 
 /// What the actors share.
@@ -87,6 +102,10 @@ impl Shared {
         let buffers =
             (0..BUFFERS).map(|_| runtime.zeroed(chunks * WORDS)).collect::<Result<_, _>>()?;
         Ok(Arc::new(Self { runtime, buffers, chunks, gpu_visit, stop: AtomicBool::new(false) }))
+    }
+
+    fn region(&self, buffer: usize, chunks: &Range<usize>) -> Region {
+        Region::of(&self.buffers[buffer][words(chunks)])
     }
 }
 
@@ -167,6 +186,9 @@ pub fn run(
     let watched = watched.collect::<anyhow::Result<_>>();
     let watched = watched.inspect_err(|_| shared.stop.store(true, Relaxed))?;
     supervise(watched, &shared.stop, duration, PATIENCE, &mut report, progress);
+    if kind == DeviceKind::Cuda && duration >= LONG_ENOUGH {
+        report.require_in_place();
+    }
     Ok(report)
 }
 
@@ -196,6 +218,7 @@ fn supervise(
         report.migrations = each(|tally| tally.counters.migrations).fold(0, u64::max);
         report.faults = each(|tally| tally.counters.faults).fold(0, u64::max);
         report.evictions = each(|tally| tally.counters.evictions).fold(0, u64::max);
+        report.bytes_in_place = each(|tally| tally.counters.bytes_in_place).fold(0, u64::max);
         report.ok = report.failures.is_empty();
         progress(report);
         stop.store(started.elapsed() >= duration || !report.ok, Relaxed);
@@ -207,6 +230,15 @@ mod tests {
     use std::sync::mpsc;
 
     use super::*;
+
+    #[test]
+    fn a_run_must_reach_something_in_place() {
+        for (bytes_in_place, passes) in [(0, false), (1, true)] {
+            let mut report = Report { ok: true, bytes_in_place, ..Report::default() };
+            report.require_in_place();
+            assert_eq!((report.ok, report.failures.is_empty()), (passes, passes));
+        }
+    }
 
     #[test]
     fn a_stuck_actor_is_reported_and_left_behind() {

@@ -1,5 +1,6 @@
 //! One actor's visit to one chunk: the reads and writes that would notice a fault in migration.
 
+use std::ops::Range;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,6 +12,11 @@ pub(super) const WORDS: usize = CHUNK_SIZE / 8;
 /// The pages in a chunk. An actor owns a word in each, so some lie ahead of a copy and some behind.
 pub(super) const PAGES: usize = CHUNK_SIZE / 4096;
 const WORDS_PER_PAGE: usize = WORDS / PAGES;
+
+/// The indices of the words in `chunks`.
+pub(super) fn words(chunks: &Range<usize>) -> Range<usize> {
+    chunks.start * WORDS..chunks.end * WORDS
+}
 
 /// What `word` holds after it has been written `version` times. It differs from what any other word
 /// would, so that a frame at the wrong address shows too.
@@ -56,31 +62,42 @@ impl<'a> Visit<'a> {
         }
     }
 
-    pub(super) fn make_on_threads(self, stream: &Stream, launch: Launch) -> Result<()> {
-        const GROUPS: usize = 4;
-        stream.scope(|scope| {
-            scope.launch_with(launch, GROUPS, move |group, ()| {
-                self.make((group.index()..PAGES).step_by(GROUPS));
-            });
-        })
+    /// The `Visit` of `visit.cu`.
+    fn for_gpu(&self) -> GpuVisit {
+        let [chunk, wrong] =
+            [self.chunk, self.wrong].map(|words| words.as_ptr().expose_provenance());
+        [chunk as u64, self.actor as u64, self.version, self.writes, wrong as u64]
     }
+}
 
-    /// `kernel` is the one in `visit.cu`, and `launch` names the chunk.
-    #[allow(unsafe_code)]
-    pub(super) fn make_on_gpu(
-        self,
-        stream: &Stream,
-        launch: Launch,
-        kernel: &Function,
-    ) -> Result<()> {
-        let Self { chunk, actor, version, writes, wrong } = self;
-        let params = Params::new().pointer(chunk.as_ptr()).value(actor).value(version);
-        let params = params.value(writes).pointer(wrong.as_ptr());
-        // SAFETY: the parameters are the kernel's. It touches only `wrong` and this actor's words of
-        // `chunk`, which nothing else uses until it has ended.
-        unsafe {
-            stream.launch_cuda(launch.writes(wrong), kernel, Geometry::new(1, PAGES), params)
-        };
-        stream.synchronize()
-    }
+pub(super) type GpuVisit = [u64; 5];
+
+/// Makes `visits` in one launch.
+pub(super) fn make_on_threads(visits: &[Visit<'_>], stream: &Stream, launch: Launch) -> Result<()> {
+    const GROUPS: usize = 4;
+    stream.scope(|scope| {
+        scope.launch_with(launch, GROUPS, move |group, ()| {
+            visits.iter().for_each(|visit| visit.make((group.index()..PAGES).step_by(GROUPS)));
+        });
+    })
+}
+
+/// Makes `visits` in one launch of `kernel`, which is the one in `visit.cu`. The launch or a loan
+/// must cover their chunks. `table` is force-host memory with room for them.
+#[allow(unsafe_code)]
+pub(super) fn make_on_gpu(
+    visits: &[Visit<'_>],
+    stream: &Stream,
+    launch: Launch,
+    kernel: &Function,
+    table: &mut [GpuVisit],
+) -> Result<()> {
+    let table = &mut table[..visits.len()];
+    table.iter_mut().zip(visits).for_each(|(entry, visit)| *entry = visit.for_gpu());
+    let (geometry, params) =
+        (Geometry::new(visits.len(), PAGES), Params::new().pointer(table.as_ptr()));
+    // SAFETY: the parameter is the kernel's. It touches only force-host memory and this actor's
+    // words of the chunks, which nothing else uses until it has ended.
+    unsafe { stream.launch_cuda(launch, kernel, geometry, params) };
+    stream.synchronize()
 }
