@@ -37,9 +37,19 @@ fn number(report: &Value, key: &str) -> usize {
     report[key].as_u64().unwrap_or_else(|| panic!("{key} is no number in {report:#}")) as usize
 }
 
-/// The bytes that reached the device. Workers that find every frame busy use a chunk in place.
+/// The bytes that reached the device. A GPU uses in place what does not fit, and so do workers
+/// that find every frame busy.
 fn reached(report: &Value) -> usize {
-    number(report, "bytes_to_device") + number(report, "in_place_faults") * CHUNK_SIZE
+    let in_place =
+        number(report, "bytes_in_place") + number(report, "in_place_faults") * CHUNK_SIZE;
+    number(report, "bytes_to_device") + in_place
+}
+
+/// Checks that the data overflowed the pool: threads evicted some, or a GPU reached it in place.
+#[track_caller]
+fn overflowed(report: &Value) {
+    let key = if report["device"] == "cuda" { "bytes_in_place" } else { "evictions" };
+    assert!(number(report, key) > 0, "{key} in {report:#}");
 }
 
 /// A file that every user can read.
@@ -73,7 +83,12 @@ macro_rules! on_each_device {
 }
 
 on_each_device!(
-    workloads_larger_than_the_device_migrate_and_evict,
+    workloads_may_be_larger_than_the_device,
+    a_device_of_one_chunk_is_enough,
+    graphs_may_be_four_times_the_device,
+    pagerank_finds_the_ranks_that_algebra_gives,
+    bfs_takes_the_shortest_way_and_only_forwards,
+    bfs_follows_a_hub_and_a_long_path,
     workloads_take_any_size,
     pingpong_moves_everything_on_every_turn,
     lines_counts_a_file_larger_than_the_device,
@@ -82,15 +97,14 @@ on_each_device!(
     empty_input_has_no_lines_and_no_match,
 );
 
-fn workloads_larger_than_the_device_migrate_and_evict(device: &str) {
+fn workloads_may_be_larger_than_the_device(device: &str) {
     for workload in ["saxpy", "stencil", "list", "pingpong"] {
         let line = format!("demo {workload} --size 21M --device-memory 8M");
         let report = verified(&mut unprivileged(&format!("{line} {device}")));
         assert_eq!(number(&report, "size"), 21 * MIB);
         assert!(reached(&report) >= 21 * MIB, "{report:#}");
-        for key in ["faults", "bytes_to_host", "evictions"] {
-            assert!(number(&report, key) > 0, "{key} in {report:#}");
-        }
+        assert!(number(&report, "faults") > 0, "{report:#}");
+        overflowed(&report);
         let fitting = verified(&mut uvm(&format!("demo {workload} --size 21M")));
         assert_eq!((&fitting["result"], number(&fitting, "evictions")), (&report["result"], 0));
     }
@@ -106,9 +120,10 @@ fn workloads_take_any_size(device: &str) {
 }
 
 fn pingpong_moves_everything_on_every_turn(device: &str) {
-    let report = verified(&mut uvm(&format!("demo pingpong --size 6M {device}")));
+    // A GPU's thrash guard would leave a few chunks on the host.
+    let report = verified(&mut uvm(&format!("demo pingpong --size 12M {device}")));
     let moved = ["bytes_to_device", "bytes_to_host"].map(|key| number(&report, key));
-    assert_eq!(moved, [number(&report, "rounds") * 6 * MIB; 2]);
+    assert_eq!(moved, [number(&report, "rounds") * 12 * MIB; 2]);
 }
 
 fn lines_counts_a_file_larger_than_the_device(device: &str) {
@@ -119,7 +134,7 @@ fn lines_counts_a_file_larger_than_the_device(device: &str) {
         let report = verified(user(&line).arg(input.path()));
         assert_eq!(number(&report, "result"), newlines(&text));
         assert!(reached(&report) >= text.len(), "{report:#}");
-        assert!(number(&report, "evictions") > 0, "{report:#}");
+        overflowed(&report);
     }
 }
 
@@ -176,11 +191,49 @@ fn the_default_is_a_saxpy_that_evicts() {
     assert!(row("throughput").contains("GB/s"), "{text}");
 }
 
-#[test]
-fn a_device_of_one_chunk_is_enough() {
-    for workload in ["saxpy", "stencil", "list", "pingpong", "pagerank"] {
-        verified(&mut uvm(&format!("demo {workload} --size 5M --device-memory 2M")));
+fn a_device_of_one_chunk_is_enough(device: &str) {
+    for workload in ["saxpy", "stencil", "list", "pingpong", "pagerank", "bfs"] {
+        verified(&mut uvm(&format!("demo {workload} --size 5M --device-memory 2M {device}")));
     }
+}
+
+fn graphs_may_be_four_times_the_device(device: &str) {
+    for workload in ["pagerank", "bfs"] {
+        let line = format!("demo {workload} --size 32M");
+        let report = verified(&mut unprivileged(&format!("{line} --device-memory 8M {device}")));
+        assert!((32 * MIB..32 * MIB + KIB).contains(&number(&report, "size")), "{report:#}");
+        overflowed(&report);
+        let fitting = verified(&mut uvm(&line));
+        for key in ["result", "iterations", "depth"] {
+            assert_eq!(report[key], fitting[key], "{key}");
+        }
+        if report["device"] == "cuda" {
+            // Every launch covers the whole graph, and after the first few nothing moves.
+            let launches = report.get("iterations").unwrap_or(&report["depth"]).as_u64().unwrap();
+            assert!(
+                number(&report, "bytes_in_place") >= launches as usize * 24 * MIB,
+                "{report:#}"
+            );
+            assert!(number(&report, "bytes_to_device") <= 16 * MIB, "{report:#}");
+        }
+    }
+}
+
+fn bfs_takes_the_shortest_way_and_only_forwards(device: &str) {
+    // From 50, node 8 is one edge away as well as three, 9 is two away, and 1 only leads here.
+    let input = file("source,target\n50,6\n6,7\n7,8\n50,8\n8,9\n9,50\n9,9\n1,50\n");
+    let report = verified(unprivileged(&format!("demo bfs {device} --input")).arg(input.path()));
+    let keys = ["result", "nodes", "edges", "source", "depth"];
+    assert_eq!(keys.map(|key| number(&report, key)), [5, 6, 8, 50, 2]);
+}
+
+fn bfs_follows_a_hub_and_a_long_path(device: &str) {
+    // The hub has more neighbours than a GPU's block has room to collect, and each is listed twice.
+    let spokes = (0..20_000).map(|edge| format!("0 {}\n", 1 + edge / 2));
+    let path = (10_000..10_100).map(|node| format!("{node} {}\n", node + 1));
+    let input = file(spokes.chain(path).collect::<String>());
+    let report = verified(uvm(&format!("demo bfs {device} --input")).arg(input.path()));
+    assert_eq!(["result", "depth"].map(|key| number(&report, key)), [10_101, 101]);
 }
 
 #[test]
@@ -230,11 +283,11 @@ fn a_wrong_answer_is_reported_and_fails() {
     assert!(String::from_utf8_lossy(&output.stderr).contains("wrong answer"));
 }
 
-#[test]
-fn pagerank_finds_the_ranks_that_algebra_gives() {
+fn pagerank_finds_the_ranks_that_algebra_gives(device: &str) {
     // Two leaves point to a hub, which points nowhere. With damping 0.85 the hub gets 27/47.
     let input = file("# a star\r\nsource,target\r\n7,9000000000\r\n12,9000000000\r\n");
-    let report = verified(unprivileged("demo pagerank --input").arg(input.path()));
+    let report =
+        verified(unprivileged(&format!("demo pagerank {device} --input")).arg(input.path()));
     assert_eq!(["result", "nodes", "edges"].map(|key| number(&report, key)), [9_000_000_000, 3, 2]);
     let expected = [(9_000_000_000, 27.0), (7, 10.0), (12, 10.0)];
     assert_eq!(report["top"].as_array().unwrap().len(), expected.len());
@@ -259,7 +312,7 @@ fn input_that_cannot_be_read_is_named() {
     let (directory, secret) = (tempfile::tempdir().unwrap(), file("1 2\n"));
     secret.as_file().set_permissions(Permissions::from_mode(0o000)).unwrap();
     let missing = directory.path().join("no such file");
-    for workload in ["lines", "pagerank", "search --needle x"] {
+    for workload in ["lines", "pagerank", "bfs", "search --needle x"] {
         let line = format!("demo {workload} --input");
         refused(uvm(&line).arg(&missing), "no such file: No such file");
         refused(uvm(&line).arg(directory.path()), "Is a directory");

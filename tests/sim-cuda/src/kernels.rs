@@ -34,13 +34,15 @@ pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
     ("add_rows", 4, add_rows),
     // The demos.
     ("saxpy", 4, saxpy),
-    ("stencil", 5, stencil),
+    ("stencil", 3, stencil),
     ("pingpong", 2, pingpong),
     ("list", 2, list),
     ("lines", 4, lines),
-    ("search", 8, search),
+    ("search", 7, search),
+    ("pagerank", 10, pagerank),
+    ("bfs", 8, bfs),
     // Teams.
-    ("sweep", 9, sweep),
+    ("sweep", 7, sweep),
     ("uvm_team_setup", 3, team_setup),
     ("describe", 3, describe),
 ];
@@ -224,11 +226,11 @@ fn saxpy(bus: &mut Bus, launch: &Launch) -> Result {
 }
 
 fn stencil(bus: &mut Bus, launch: &Launch) -> Result {
-    let [old, length, start, next, count] = launch.words();
-    (start..start + launch.threads().min(count)).try_for_each(|i| {
-        let mut cell = |i: usize| bus.load::<f32>(old + 4 * i.min(length - 1));
+    let [old, next, count] = launch.words();
+    (0..launch.threads().min(count)).try_for_each(|i| {
+        let mut cell = |i: usize| bus.load::<f32>(old + 4 * i.min(count - 1));
         let (left, own, right) = (cell(i.saturating_sub(1))?, cell(i)?, cell(i + 1)?);
-        bus.store(next + 4 * (i - start), ((left + own) + (own + right)) * 0.25)
+        bus.store(next + 4 * i, ((left + own) + (own + right)) * 0.25)
     })
 }
 
@@ -258,9 +260,9 @@ fn lines(bus: &mut Bus, launch: &Launch) -> Result {
 }
 
 fn search(bus: &mut Bus, launch: &Launch) -> Result {
-    let [text, first, limit, tile, needle, length, found, control] = launch.words();
+    let [text, limit, tile, needle, length, found, control] = launch.words();
     let control = Control(control);
-    for start in (0..launch.blocks).map(|block| first + block * tile) {
+    for start in (0..launch.blocks).map(|block| block * tile) {
         if !control.group_begin(bus)? {
             break;
         }
@@ -278,9 +280,54 @@ fn search(bus: &mut Bus, launch: &Launch) -> Result {
     Ok(())
 }
 
+fn pagerank(bus: &mut Bus, launch: &Launch) -> Result {
+    const BLOCK: usize = 256;
+    crate::require(launch.threads_per_block == BLOCK)?;
+    let [sources, starts, degrees, shares, next_shares, ranks, sums, nodes] = launch.words();
+    let [base, damping] = [8, 9].map(|index| launch.param::<f64>(index));
+    for block in 0..launch.blocks {
+        let (mut change, mut stranded) = (0.0, 0.0);
+        for node in block * BLOCK..nodes.min((block + 1) * BLOCK) {
+            let mut gathered = 0.0;
+            for edge in bus.load::<usize>(starts + 8 * node)?..bus.load(starts + 8 * node + 8)? {
+                let from = bus.load::<u32>(sources + 4 * edge)? as usize;
+                gathered += bus.load::<f64>(shares + 8 * from)?;
+            }
+            let rank = base + damping * gathered;
+            change += (rank - bus.load::<f64>(ranks + 8 * node)?).abs();
+            bus.store(ranks + 8 * node, rank)?;
+            match bus.load::<u64>(degrees + 8 * node)? {
+                0 => stranded += rank,
+                degree => bus.store(next_shares + 8 * node, rank / degree as f64)?,
+            }
+        }
+        bus.store(sums + 16 * block, [change, stranded])?;
+    }
+    Ok(())
+}
+
+fn bfs(bus: &mut Bus, launch: &Launch) -> Result {
+    const FRONTIER_PER_BLOCK: usize = 128;
+    const UNSEEN: u32 = u32::MAX;
+    crate::require(launch.threads_per_block == 256)?;
+    let [targets, starts, levels, queue, tail, begin, end, level] = launch.words();
+    for at in begin..end.min(begin + launch.blocks * FRONTIER_PER_BLOCK) {
+        let node = bus.load::<u32>(queue + 4 * at)? as usize;
+        for edge in bus.load::<usize>(starts + 8 * node)?..bus.load(starts + 8 * node + 8)? {
+            let to: u32 = bus.load(targets + 4 * edge)?;
+            if bus.load::<u32>(levels + 4 * to as usize)? == UNSEEN {
+                bus.store(levels + 4 * to as usize, level as u32)?;
+                let place = bus.atomic_add(tail, 1)? as usize;
+                bus.store(queue + 4 * place, to)?;
+            }
+        }
+    }
+    Ok(())
+}
+
 fn sweep(bus: &mut Bus, launch: &Launch) -> Result {
-    let [old, next, halo, rim, side, width, height, first, end] = launch.words();
-    for at in first..end.min(first + launch.threads()) {
+    let [old, next, halo, rim, side, width, height] = launch.words();
+    for at in 0..launch.threads().min(width * height) {
         let (y, x) = (at / width, at % width);
         // Each neighbour: whether it lies beyond the edge, its place in the edges, and its step.
         let neighbours = [

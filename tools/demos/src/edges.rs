@@ -26,11 +26,11 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// A random graph that takes about `size` bytes to rank. Low ids attract more edges.
-    pub fn random(size: usize) -> Result<Self> {
+    /// A random graph that takes about `size` bytes, at four for each edge and `node_bytes` for
+    /// each node. Low ids attract more edges.
+    pub(super) fn random(size: usize, node_bytes: usize) -> Result<Self> {
         const DEGREE: usize = 16;
-        const NODE_BYTES: usize = 4 * size_of::<u64>() + DEGREE * size_of::<u32>();
-        let nodes = items_in(size.saturating_mul(3), 3 * NODE_BYTES)
+        let nodes = items_in(size.saturating_mul(3), 3 * (node_bytes + DEGREE * size_of::<u32>()))
             .context("with its list of edges, a graph takes three times its --size")?;
         let count = u32::try_from(nodes).context("the graph would have more than 2^32 nodes")?;
         let mut random = fastrand::Rng::with_seed(1);

@@ -1,25 +1,26 @@
 //! The demos' kernels on a GPU.
 //!
-//! A GPU cannot fault, so all that a launch names must fit in its pool. Each kernel therefore goes
-//! over its data a slice at a time, and the pool evicts the slices that it has finished with.
+//! Each is one launch over all its data, however large. The runtime brings to the GPU what fits,
+//! and the kernel reaches the rest in place on the host.
 
 #![allow(unsafe_code)]
 
 use std::ops::Range;
-use std::slice;
 use std::sync::atomic::AtomicU64;
 
 use anyhow::Result;
 use uvm_runtime::cuda::{Geometry, Module, Params};
-use uvm_runtime::{CHUNK_SIZE, Device, Event, Launch, Reason, Stream};
+use uvm_runtime::{Device, Event, Launch, Stream};
 
-use super::list::{LENGTH, Node};
+use super::bfs::{self, Search};
+use super::list::Node;
+use super::pagerank::{self, Ranking};
 use super::text::TILE;
 
 /// The threads of a block.
 const BLOCK: usize = 256;
 
-/// Each method returns when its kernels have ended. It takes slices of the runtime's buffers.
+/// Each method returns when its kernel has ended. It takes slices of the runtime's buffers.
 #[derive(Debug)]
 pub(super) struct Gpu {
     stream: Stream,
@@ -32,103 +33,120 @@ impl Gpu {
     }
 
     pub(super) fn saxpy(&self, a: f32, x: &[f32], y: &mut [f32]) -> Result<()> {
-        self.slices(y.len(), size_of::<f32>()).try_for_each(|slice| {
-            let (x, y) = (&x[slice.clone()], &mut y[slice]);
-            let launch = Launch::new().reads(x).writes(&*y);
-            let params = Params::new().value(a).pointer(x.as_ptr()).pointer(y.as_mut_ptr());
-            // SAFETY: the kernel reads and writes as many elements as `x` and `y` have.
-            unsafe { self.map("saxpy", launch, params, y.len()) }
-        })
+        assert_eq!(x.len(), y.len());
+        let launch = Launch::new().reads(x).writes(&*y);
+        let params = Params::new().value(a).pointer(x.as_ptr()).pointer(y.as_mut_ptr());
+        // SAFETY: the kernel reads and writes as many elements as `x` and `y` have.
+        unsafe { self.map("saxpy", launch, params, y.len()) }
     }
 
     pub(super) fn stencil(&self, old: &[f32], new: &mut [f32]) -> Result<()> {
-        self.slices(old.len(), size_of::<f32>()).try_for_each(|slice| {
-            let reach = &old[slice.start.saturating_sub(1)..old.len().min(slice.end + 1)];
-            let params = Params::new().pointer(old.as_ptr()).value(old.len()).value(slice.start);
-            let new = &mut new[slice];
-            let launch = Launch::new().reads(reach).writes(&*new);
-            // SAFETY: the kernel writes `new`, and reads those cells of `old` and their neighbours.
-            unsafe { self.map("stencil", launch, params.pointer(new.as_mut_ptr()), new.len()) }
-        })
+        assert_eq!(old.len(), new.len());
+        let launch = Launch::new().reads(old).writes(&*new);
+        let params = Params::new().pointer(old.as_ptr()).pointer(new.as_mut_ptr());
+        // SAFETY: the kernel reads and writes as many cells as `old` and `new` have.
+        unsafe { self.map("stencil", launch, params, new.len()) }
     }
 
     pub(super) fn pingpong(&self, words: &mut [u64]) -> Result<()> {
-        self.slices(words.len(), size_of::<u64>()).try_for_each(|slice| {
-            let words = &mut words[slice];
-            let launch = Launch::new().writes(&*words);
-            let params = Params::new().pointer(words.as_mut_ptr());
-            // SAFETY: the kernel touches only `words`.
-            unsafe { self.map("pingpong", launch, params, words.len()) }
-        })
+        let launch = Launch::new().writes(&*words);
+        let params = Params::new().pointer(words.as_mut_ptr());
+        // SAFETY: the kernel touches only `words`.
+        unsafe { self.map("pingpong", launch, params, words.len()) }
     }
 
+    /// The launch names nothing, so the kernel may follow pointers into any of the runtime's memory.
+    ///
     /// # Safety
     ///
-    /// Each head leads only to its own [`LENGTH`] of `nodes`, and then to null.
-    pub(super) unsafe fn list(&self, nodes: &[Node], heads: &mut [Node]) -> Result<()> {
-        self.slices(heads.len(), LENGTH * size_of::<Node>()).try_for_each(|slice| {
-            let nodes = &nodes[slice.start * LENGTH..nodes.len().min(slice.end * LENGTH)];
-            let heads = &mut heads[slice];
-            let launch = Launch::new().reads(nodes).writes(&*heads);
-            let params = Params::new().pointer(heads.as_mut_ptr());
-            // SAFETY: the kernel writes `heads`, and the caller vouches for where they lead.
-            unsafe { self.map("list", launch, params, heads.len()) }
-        })
+    /// Each head leads through live nodes to null.
+    pub(super) unsafe fn list(&self, heads: &mut [Node]) -> Result<()> {
+        let params = Params::new().pointer(heads.as_mut_ptr());
+        // SAFETY: the kernel writes `heads`, and the caller vouches for where they lead.
+        unsafe { self.map("list", Launch::new(), params, heads.len()) }
     }
 
     pub(super) fn lines(&self, text: &[u8], total: &mut AtomicU64) -> Result<()> {
-        self.slices(text.len(), 1).try_for_each(|slice| {
-            let text = &text[slice];
-            let launch = Launch::new().reads(text).writes(slice::from_ref(total));
-            let params = Params::new().pointer(text.as_ptr()).value(text.len()).value(TILE);
-            let (blocks, params) = (text.len().div_ceil(TILE), params.pointer(total.as_ptr()));
-            // SAFETY: the kernel reads `text` and adds to `total`.
-            unsafe { self.run("lines", launch, blocks, params) }.map(drop)
-        })
+        let launch = Launch::new().reads(text).writes(std::slice::from_ref(total));
+        let params = Params::new().pointer(text.as_ptr()).value(text.len()).value(TILE);
+        let geometry = Geometry::new(text.len().div_ceil(TILE), BLOCK);
+        // SAFETY: the kernel reads `text` and adds to `total`.
+        unsafe { self.run("lines", launch, geometry, params.pointer(total.as_ptr())) }.map(drop)
     }
 
-    /// Returns the events of the slices that it searched: all, or up to one with a match.
     pub(super) fn search(
         &self,
         text: &[u8],
         needle: &[u8],
         found: &mut AtomicU64,
-    ) -> Result<Vec<Event>> {
+    ) -> Result<Event> {
+        /// With the largest blocks, the fewest tiles are under way when a match ends the kernel.
+        const THREADS: usize = 1024;
         let needle = self.stream.runtime().alloc_from(needle)?;
         self.stream.runtime().set_name(&needle, "needle")?;
-        let mut events = Vec::new();
-        for slice in self.slices(text.len(), 1) {
-            let reach = slice.start..text.len().min(slice.end + needle.len() - 1);
-            let launch = Launch::new()
-                .reads(&text[reach.clone()])
-                .reads(&needle)
-                .writes(slice::from_ref(found));
-            let params = Params::new()
-                .pointer(text.as_ptr())
-                .value(reach.start)
-                .value(reach.end)
-                .value(TILE)
-                .pointer(needle.as_ptr())
-                .value(needle.len())
-                .pointer(found.as_ptr())
-                .control();
-            // SAFETY: the kernel reads `reach` of `text` and the needle, and writes `found`.
-            let event = unsafe { self.run("search", launch, slice.len().div_ceil(TILE), params) }?;
-            let reason = event.reason()?;
-            events.push(event);
-            if reason != Reason::Completion {
-                break;
-            }
-        }
-        Ok(events)
+        let launch = Launch::new().reads(text).reads(&needle).writes(std::slice::from_ref(found));
+        let params = Params::new()
+            .pointer(text.as_ptr())
+            .value(text.len())
+            .value(TILE)
+            .pointer(needle.as_ptr())
+            .value(needle.len())
+            .pointer(found.as_ptr())
+            .control();
+        let geometry = Geometry::new(text.len().div_ceil(TILE), THREADS);
+        // SAFETY: the kernel reads `text` and the needle, and writes `found`.
+        unsafe { self.run("search", launch, geometry, params) }
     }
 
-    /// Cuts `len` items of `item` bytes into slices. One takes a quarter of the pool, which leaves
-    /// room for a second array and for the chunks on either side.
-    fn slices(&self, len: usize, item: usize) -> impl Iterator<Item = Range<usize>> {
-        let chunks = (self.stream.device().capacity() / CHUNK_SIZE / 4).max(1);
-        let step = chunks * CHUNK_SIZE / item;
-        (0..len).step_by(step).map(move |start| start..len.min(start + step))
+    /// # Safety
+    ///
+    /// The arrays of `ranking` have the lengths that it was made with.
+    pub(super) unsafe fn pagerank(&self, ranking: &mut Ranking, base: f64) -> Result<()> {
+        let Ranking { links, degrees, ranks, shares, next_shares, sums } = ranking;
+        let (sources, starts) = links.arrays();
+        let launch = Launch::new().reads(sources).reads(starts).reads(&*degrees).reads(&*shares);
+        let launch = launch.writes(&*next_shares).writes(&*ranks);
+        let params = Params::new()
+            .pointer(sources.as_ptr())
+            .pointer(starts.as_ptr())
+            .pointer(degrees.as_ptr())
+            .pointer(shares.as_ptr())
+            .pointer(next_shares.as_mut_ptr())
+            .pointer(ranks.as_mut_ptr())
+            .pointer(sums.as_mut_ptr())
+            .value(links.nodes())
+            .value(base)
+            .value(pagerank::DAMPING);
+        let geometry = Geometry::new(links.nodes().div_ceil(pagerank::TILE), pagerank::TILE);
+        // SAFETY: the kernel stays within those arrays, all of which are named or force-host.
+        unsafe { self.run("pagerank", launch, geometry, params) }.map(drop)
+    }
+
+    /// # Safety
+    ///
+    /// `frontier` is part of the queue, and the nodes in the queue are just those with a level.
+    pub(super) unsafe fn bfs(
+        &self,
+        search: &mut Search,
+        frontier: Range<usize>,
+        level: u32,
+    ) -> Result<()> {
+        let Search { levels, queue, tail, links } = search;
+        let (targets, starts) = links.arrays();
+        let launch = Launch::new().reads(targets).reads(starts).writes(&*levels).writes(&*queue);
+        let params = Params::new()
+            .pointer(targets.as_ptr())
+            .pointer(starts.as_ptr())
+            .pointer(levels.as_ptr())
+            .pointer(queue.as_ptr())
+            .pointer(tail.as_ptr())
+            .value(frontier.start)
+            .value(frontier.end)
+            .value(u64::from(level));
+        let geometry = Geometry::new(frontier.len().div_ceil(bfs::TILE), BLOCK);
+        // SAFETY: the kernel queues each node once, so it stays within those arrays, all of which
+        // are named or force-host.
+        unsafe { self.run("bfs", launch, geometry, params) }.map(drop)
     }
 
     /// Runs a kernel with a thread for each of `count` items, and `count` as its last parameter.
@@ -137,8 +155,9 @@ impl Gpu {
     ///
     /// As [`Stream::launch_cuda`], but only until this returns.
     unsafe fn map(&self, name: &str, launch: Launch, params: Params, count: usize) -> Result<()> {
+        let geometry = Geometry::new(count.div_ceil(BLOCK), BLOCK);
         // SAFETY: passed on to the caller.
-        unsafe { self.run(name, launch, count.div_ceil(BLOCK), params.value(count)) }.map(drop)
+        unsafe { self.run(name, launch, geometry, params.value(count)) }.map(drop)
     }
 
     /// # Safety
@@ -148,10 +167,10 @@ impl Gpu {
         &self,
         name: &str,
         launch: Launch,
-        blocks: usize,
+        geometry: Geometry,
         params: Params,
     ) -> Result<Event> {
-        let (function, geometry) = (self.module.function(name)?, Geometry::new(blocks, BLOCK));
+        let function = self.module.function(name)?;
         // SAFETY: passed on to the caller.
         let event = unsafe { self.stream.launch_cuda(launch, &function, geometry, params) };
         self.stream.synchronize()?;

@@ -1,8 +1,7 @@
 // The demos' kernels for a GPU. gpu.rs launches them, and scripts/ptx makes kernels.ptx from this.
 
+#include "graph.cuh"
 #include "uvm_device.cuh"
-
-typedef unsigned long long u64;
 
 struct Node {
     u64 value;
@@ -17,13 +16,12 @@ extern "C" __global__ void saxpy(float a, const float *x, float *y, u64 count) {
     if (i < count) y[i] += a * x[i];
 }
 
-// One thread for each of the `count` cells from `start` on. `next` points to the first of those,
-// and `old` to the whole rod of `length` cells.
-extern "C" __global__ void stencil(const float *old, u64 length, u64 start, float *next, u64 count) {
-    if (thread_index() >= count) return;
-    const u64 i = start + thread_index();
-    const float left = old[i > 0 ? i - 1 : i], right = old[i + 1 < length ? i + 1 : i];
-    next[i - start] = ((left + old[i]) + (old[i] + right)) * 0.25f;
+// One thread for each cell.
+extern "C" __global__ void stencil(const float *old, float *next, u64 count) {
+    const u64 i = thread_index();
+    if (i >= count) return;
+    const float left = old[i > 0 ? i - 1 : i], right = old[i + 1 < count ? i + 1 : i];
+    next[i] = ((left + old[i]) + (old[i] + right)) * 0.25f;
 }
 
 // One thread for each word.
@@ -56,12 +54,12 @@ extern "C" __global__ void lines(const unsigned char *text, u64 length, u64 tile
     if (threadIdx.x == 0) atomicAdd(total, u64(sum));
 }
 
-// One block for each `tile` places, from `first` on. A match must end by `limit`.
-extern "C" __global__ void search(const unsigned char *text, u64 first, u64 limit, u64 tile,
-                                  const unsigned char *needle, u64 length, volatile u64 *found,
-                                  uvm_control *control) {
+// One block for each `tile` places. The text has `limit` bytes.
+extern "C" __global__ void __launch_bounds__(1024)
+    search(const unsigned char *text, u64 limit, u64 tile, const unsigned char *needle, u64 length,
+           volatile u64 *found, uvm_control *control) {
     if (!uvm_group_begin(control)) return;
-    const u64 start = first + blockIdx.x * tile;
+    const u64 start = blockIdx.x * tile;
     for (u64 at = start + threadIdx.x; at < start + tile && at + length <= limit; at += blockDim.x) {
         u64 same = 0;
         while (same < length && text[at + same] == needle[same]) same++;

@@ -4,10 +4,12 @@
 //! kernels on the runtime's first device, and compares what they made with an answer that was
 //! worked out without migrating anything.
 
+mod bfs;
 mod edges;
 mod gpu;
 mod halo;
 mod lines;
+mod links;
 mod list;
 mod pagerank;
 mod pingpong;
@@ -28,6 +30,7 @@ use serde_json::{Map, Value};
 use uvm_runtime::internal::{Bytes, machine};
 use uvm_runtime::{DeviceKind, Runtime, Stream};
 
+pub use bfs::bfs;
 pub use edges::Graph;
 use gpu::Gpu;
 pub use halo::halo;

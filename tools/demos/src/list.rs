@@ -11,7 +11,7 @@ use uvm_runtime::{Launch, Stream};
 use super::{Demo, Outcome, items_in};
 
 /// The nodes of one list. They lie together, in random order, and some lists span two chunks.
-pub(super) const LENGTH: usize = 3000;
+const LENGTH: usize = 3000;
 
 #[derive(Clone, Copy, Zeroable)]
 #[repr(C)]
@@ -58,7 +58,7 @@ pub fn list(demo: &Demo<'_>, size: usize) -> Result<Outcome> {
     // SAFETY: each head leads through its own nodes to null, and they outlive the call.
     let time = demo.timed("running the kernel", || unsafe {
         match &demo.gpu {
-            Some(gpu) => gpu.list(&nodes, &mut heads),
+            Some(gpu) => gpu.list(&mut heads),
             None => on_threads(&demo.stream, &mut heads),
         }
     })?;

@@ -27,13 +27,11 @@ pub fn search(demo: &Demo<'_>, text: Text, needle: &[u8]) -> Result<Outcome> {
         let bytes = windows.bytes();
         let exists = finder.find(bytes).is_some();
         time += demo.timed("running the kernel", || {
-            let events = match &demo.gpu {
+            let event = match &demo.gpu {
                 Some(gpu) => gpu.search(bytes, needle, &mut found[0])?,
-                None => vec![on_threads(&demo.stream, bytes, &finder, &found[0])?],
+                None => on_threads(&demo.stream, bytes, &finder, &found[0])?,
             };
-            for event in events {
-                (reason, groups_run) = (event.reason()?, groups_run + event.groups_run()?);
-            }
+            (reason, groups_run) = (event.reason()?, groups_run + event.groups_run()?);
             Ok(())
         })?;
         groups_total += bytes.len().div_ceil(TILE);

@@ -23,15 +23,16 @@ fn file(contents: &[u8]) -> NamedTempFile {
 fn every_workload_notices_one_damaged_bit() {
     // In a process of its own, a workload's first buffer is at the start of the space.
     uvm_tests::Child::new().check(|| {
-        let (input, graph) = (file(b"\n is the first byte"), Graph::random(MIB).unwrap());
+        let (input, graph) = (file(b"\n is the first byte"), Graph::to_rank(MIB).unwrap());
         let text = || Text::open(input.path()).unwrap();
         type Workload<'a> = &'a dyn Fn(&Demo<'_>) -> Result<Outcome>;
-        let workloads: [(&str, u64, Workload<'_>); 7] = [
+        let workloads: [(&str, u64, Workload<'_>); 8] = [
             ("saxpy", 7, &|demo| saxpy(demo, MIB)),
             ("stencil", 7, &|demo| stencil(demo, MIB)),
             ("list", 7, &|demo| list(demo, MIB)),
             ("pingpong", 7, &|demo| pingpong(demo, MIB)),
             ("pagerank", 0, &|demo| pagerank(demo, &graph)),
+            ("bfs", 0, &|demo| bfs(demo, &graph)),
             ("lines", 0, &|demo| lines(demo, text())),
             ("search", 0, &|demo| search(demo, text(), b"\n is")),
         ];

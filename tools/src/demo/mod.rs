@@ -24,7 +24,7 @@ pub(crate) struct Args {
     /// What to run
     #[arg(value_enum, default_value_t)]
     workload: Workload,
-    /// Bytes of data to make up, such as 512M or 2G [default: 256M; 32M for pingpong and pagerank]
+    /// Bytes of data to make up, such as 512M or 2G [default: 256M; 32M for pingpong, and for pagerank on threads]
     #[arg(long, value_name = "SIZE", value_parser = positive_size, conflicts_with = "input")]
     size: Option<usize>,
     /// Bytes that the device's pool holds [default: UVM_DEVICE_MEMORY, or else 64M]
@@ -33,7 +33,7 @@ pub(crate) struct Args {
     /// The kind of device
     #[arg(long, value_enum, default_value_t)]
     device: Device,
-    /// The text for lines and search, or an edge list for pagerank; - is standard input
+    /// The text for lines and search, or an edge list for pagerank and bfs; - is standard input
     #[arg(long, value_name = "FILE")]
     input: Option<PathBuf>,
     /// What search looks for
@@ -57,6 +57,8 @@ enum Workload {
     Pingpong,
     /// Ranks a random graph, or the edge list --input
     Pagerank,
+    /// Searches a random graph, or the edge list --input, breadth first
+    Bfs,
     /// Counts the newlines of --input
     Lines,
     /// Looks for --needle in --input, and stops at a match
@@ -110,10 +112,10 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
 impl Args {
     /// Refuses the options that the workload would ignore.
     fn check(&self) -> Result<()> {
-        use Workload::{Lines, Pagerank, Search};
+        use Workload::{Bfs, Lines, Pagerank, Search};
         let workload = self.workload;
-        if self.input.is_some() && !matches!(workload, Pagerank | Lines | Search) {
-            bail!("{workload} reads no --input: lines, search and pagerank do");
+        if self.input.is_some() && !matches!(workload, Pagerank | Bfs | Lines | Search) {
+            bail!("{workload} reads no --input: lines, search, pagerank and bfs do");
         }
         if self.needle.is_some() && workload != Search {
             bail!("{workload} takes no --needle: search does");
@@ -127,15 +129,19 @@ impl Args {
             let missing = || format!("{} needs --input FILE", self.workload);
             Text::open(self.input.as_ref().with_context(missing)?)
         };
+        let graph = |random: fn(usize) -> Result<Graph>, size| {
+            self.input.as_deref().map_or_else(|| random(size), Graph::read)
+        };
         match self.workload {
             Workload::Saxpy => demo::saxpy(demo, large),
             Workload::Stencil => demo::stencil(demo, large),
             Workload::List => demo::list(demo, large),
             Workload::Pingpong => demo::pingpong(demo, small),
             Workload::Pagerank => {
-                let graph = self.input.as_deref().map_or_else(|| Graph::random(small), Graph::read);
-                demo::pagerank(demo, &graph?)
+                let size = if self.device == Device::Cuda { large } else { small };
+                demo::pagerank(demo, &graph(Graph::to_rank, size)?)
             }
+            Workload::Bfs => demo::bfs(demo, &graph(Graph::to_search, large)?),
             Workload::Halo => demo::halo(demo, large),
             Workload::Lines => demo::lines(demo, text()?),
             Workload::Search => {

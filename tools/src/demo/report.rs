@@ -61,6 +61,9 @@ impl<'a> Report<'a> {
         if counters.in_place_faults > 0 {
             row("served in place", &counters.in_place_faults.to_string())?;
         }
+        if counters.bytes_in_place > 0 {
+            row("reached in place", &bytes(counters.bytes_in_place))?;
+        }
         row("moved to device", &bytes(counters.bytes_to_device))?;
         row("moved to host", &bytes(counters.bytes_to_host))?;
         row("evictions", &counters.evictions.to_string())?;

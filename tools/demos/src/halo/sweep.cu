@@ -1,10 +1,9 @@
-// One sweep of the cells `first..end` of a block. `halo` and `rim` each have four edges of `side`
-// cells: north, south, west and east.
+// One sweep of a block, with a thread for each cell. `halo` and `rim` each have four edges of
+// `side` cells: north, south, west and east.
 extern "C" __global__ void sweep(const unsigned *old, unsigned *next, const unsigned *halo,
-                                 unsigned *rim, size_t side, size_t width, size_t height,
-                                 size_t first, size_t end) {
-    const size_t at = first + (size_t)blockIdx.x * blockDim.x + threadIdx.x;
-    if (at >= end) return;
+                                 unsigned *rim, size_t side, size_t width, size_t height) {
+    const size_t at = (size_t)blockIdx.x * blockDim.x + threadIdx.x;
+    if (at >= width * height) return;
     const size_t y = at / width, x = at % width;
     const bool on_edge[] = {y == 0, y + 1 == height, x == 0, x + 1 == width};
     const size_t inside[] = {at - width, at + width, at - 1, at + 1};
