@@ -29,7 +29,7 @@
 //! | To | Use |
 //! |---|---|
 //! | choose devices and policies | [`Builder`] |
-//! | allocate | [`Runtime::zeroed`], [`Runtime::host_buffer`], [`Runtime::arena`] |
+//! | allocate | [`Runtime::zeroed`], [`Runtime::host_buffer`], [`Runtime::arena`], [`Runtime::malloc`] |
 //! | run kernels | [`Stream::scope`], [`Scope::launch`] |
 //! | move data ahead of time | [`Stream::prefetch`], [`Batch`], [`Runtime::advise`] |
 //! | pass managed memory to a system call | [`Managed::hold`], [`Managed::read_at`] |
@@ -44,6 +44,7 @@ mod buffer;
 mod builder;
 pub mod cuda;
 mod device;
+mod heap;
 #[doc(hidden)]
 pub mod internal;
 mod kernel;

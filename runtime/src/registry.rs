@@ -1,11 +1,13 @@
 //! Finding a runtime's allocations by address, and freeing them once nothing uses them.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use uvm::{Allocation, Engine, Piece, fail};
 
+use crate::heap::Heap;
 use crate::{Event, Region, Result, Runtime, kernel};
 
 /// Who will free an allocation.
@@ -18,12 +20,16 @@ pub(crate) enum Owner {
 }
 
 #[derive(Debug, Default)]
-pub(crate) struct Registry(Mutex<BTreeMap<usize, (Arc<Allocation>, Owner)>>);
+pub(crate) struct Registry {
+    entries: Mutex<BTreeMap<usize, (Arc<Allocation>, Owner)>>,
+    /// The small blocks. Each counts as an allocation of its own.
+    pub(crate) heap: Arc<Heap>,
+}
 
 impl Registry {
     pub(crate) fn add(&self, allocation: Allocation, owner: Owner) -> Result<Arc<Allocation>> {
         let (addresses, allocation) = (allocation.addresses(), Arc::new(allocation));
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         // Only the caller's own memory can be offered twice.
         if let Some((_, (other, _))) = entries.range(..addresses.end).next_back()
             && other.addresses().end > addresses.start
@@ -37,7 +43,7 @@ impl Registry {
     /// Forgets the allocation of `owner` that starts at `address`.
     pub(crate) fn remove(&self, address: usize, owner: Owner) -> Result<Arc<Allocation>> {
         Engine::check_process()?;
-        let mut entries = self.0.lock();
+        let mut entries = self.entries.lock();
         let ours = entries.get(&address).is_some_and(|entry| entry.1 == owner);
         match ours.then(|| entries.remove(&address)).flatten() {
             Some((allocation, _)) => Ok(allocation),
@@ -48,9 +54,13 @@ impl Registry {
         }
     }
 
-    /// The allocation that `address` lies in.
+    /// The engine's allocation that `address` lies in.
     pub(crate) fn containing(&self, address: usize) -> Option<Arc<Allocation>> {
-        let entries = self.0.lock();
+        self.entry(address).or_else(|| self.heap.containing(address))
+    }
+
+    fn entry(&self, address: usize) -> Option<Arc<Allocation>> {
+        let entries = self.entries.lock();
         let (_, (allocation, _)) = entries.range(..=address).next_back()?;
         allocation.addresses().contains(&address).then(|| Arc::clone(allocation))
     }
@@ -58,8 +68,8 @@ impl Registry {
     /// Every allocation, whole.
     pub(crate) fn all(&self) -> impl Iterator<Item = Piece> + use<> {
         let pieces: Vec<Piece> =
-            self.0.lock().values().map(|(allocation, _)| allocation.whole()).collect();
-        pieces.into_iter()
+            self.entries.lock().values().map(|(allocation, _)| allocation.whole()).collect();
+        pieces.into_iter().chain(self.heap.all())
     }
 
     /// `region` as part of one allocation, or none if it is empty.
@@ -69,15 +79,19 @@ impl Registry {
         if bytes == 0 {
             return Ok(None);
         }
-        let Some(allocation) = self.containing(address) else {
+        let (piece, end) = if let Some(allocation) = self.entry(address) {
+            (allocation.piece(region.addresses()), allocation.addresses().end)
+        } else if let Some((pin, allocation)) = self.heap.pin(address) {
+            let (piece, end) = (allocation.piece(region.addresses()), pin.addresses().end);
+            (piece.map(|piece| piece.keeping(Arc::new(pin))), end)
+        } else {
             fail!(InvalidValue, "{address:#x} is not in a live allocation of this runtime");
         };
-        match allocation.piece(region.addresses()) {
+        match piece.filter(|piece| piece.addresses().end <= end) {
             Some(piece) => Ok(Some(piece)),
             None => fail!(
                 InvalidValue,
-                "{bytes} bytes at {address:#x} run past the end of their allocation, at {:#x}",
-                allocation.addresses().end
+                "{bytes} bytes at {address:#x} run past the end of their allocation, at {end:#x}"
             ),
         }
     }
@@ -107,23 +121,26 @@ impl Drop for OwnedAllocation {
         if let Ok(allocation) =
             shared.registry.remove(self.allocation.addresses().start, Owner::Buffer)
         {
-            self.runtime.keep_while_used(&allocation);
+            self.runtime.keep_while_used(allocation.addresses(), allocation);
         }
     }
 }
 
 impl Runtime {
-    /// Has every stream keep `allocation` alive until its last command that uses it has ended, and
-    /// returns the events of those commands.
-    fn keep_while_used(&self, allocation: &Arc<Allocation>) -> Vec<Event> {
+    /// Has every stream keep `memory` alive until its last command that uses `addresses` has ended,
+    /// and returns the events of those commands.
+    fn keep_while_used(&self, addresses: Range<usize>, memory: Arc<dyn Send + Sync>) -> Vec<Event> {
         let queues = self.shared.busy_queues.members();
-        queues.iter().filter_map(|queue| queue.keep_while_used(allocation)).collect()
+        queues
+            .iter()
+            .filter_map(|queue| queue.keep_while_used(addresses.clone(), &memory))
+            .collect()
     }
 
-    /// Lets go of `allocation` after the queued work that uses it, and waits for that work unless
-    /// it could be the caller itself.
-    pub(crate) fn release_after_use(&self, allocation: Arc<Allocation>) {
-        let users = self.keep_while_used(&allocation);
+    /// Lets go of `memory` after the queued work that uses `addresses`, and waits for that work
+    /// unless it could be the caller itself.
+    pub(crate) fn release_after_use(&self, addresses: Range<usize>, memory: Arc<dyn Send + Sync>) {
+        let users = self.keep_while_used(addresses, Arc::clone(&memory));
         if !kernel::is_running_here() {
             // If one of these commands fails, its stream reports that.
             users.iter().for_each(|event| _ = event.wait());

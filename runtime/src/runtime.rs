@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use uvm::gang::Gang;
 use uvm::{Allocation, Engine, Piece};
 
+use crate::heap::{self, Freed};
 use crate::registry::{Owner, Registry};
 use crate::stream::Roster;
 use crate::{
@@ -43,6 +44,11 @@ pub(crate) struct Shared {
 }
 
 static RUNTIMES: Mutex<Vec<Weak<Shared>>> = Mutex::new(Vec::new());
+
+fn pointer_to(address: usize) -> NonNull<u8> {
+    let pointer = std::ptr::with_exposed_provenance_mut(address);
+    NonNull::new(pointer).expect("the space does not include address 0")
+}
 
 impl Runtime {
     /// Starts configuring a runtime.
@@ -107,13 +113,44 @@ impl Runtime {
     pub fn alloc_raw(&self, bytes: usize) -> Result<NonNull<u8>> {
         let allocation =
             self.shared.registry.add(self.shared.engine.allocate(bytes)?, Owner::Pointer)?;
-        let start = std::ptr::with_exposed_provenance_mut(allocation.addresses().start);
-        Ok(NonNull::new(start).expect("the space does not include address 0"))
+        Ok(pointer_to(allocation.addresses().start))
     }
 
-    /// Frees what [`alloc_raw`](Self::alloc_raw) returned, after waiting for the queued work that
-    /// uses it. Inside a kernel it does not wait, and the memory is freed after that work. A hold
-    /// or a loan keeps the memory until it ends.
+    /// Allocates a block of managed memory that is freed by address, and that shares its chunk with
+    /// other blocks if it is 1 MiB or less. Its contents are unspecified. Neither this call nor the
+    /// free touches or moves any managed memory, and kernels on a thread device may make both.
+    ///
+    /// A block of 256 bytes or more is aligned to 256. A smaller one is aligned to 16, and for any
+    /// type of its size. A block of 0 bytes has an address of its own, and is freed like any other.
+    ///
+    /// Calls that take a range accept one within a block, and act on the whole chunks that it
+    /// overlaps. So they move, hold, lend or advise its neighbours too. A discard leaves them alone.
+    ///
+    /// ```
+    /// # use uvm_runtime::{MIB, Runtime};
+    /// # let rt = Runtime::builder().thread_device(2 * MIB).build()?;
+    /// let (a, b) = (rt.malloc(64)?, rt.malloc(64)?);
+    /// assert_eq!(a.addr().get() / (2 * MIB), b.addr().get() / (2 * MIB));
+    /// // SAFETY: nothing uses the blocks.
+    /// unsafe { rt.free_raw(a.as_ptr()).and(rt.free_raw(b.as_ptr())) }?;
+    /// # Ok::<(), uvm_runtime::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Fails if there are not enough free addresses.
+    #[track_caller]
+    pub fn malloc(&self, bytes: usize) -> Result<NonNull<u8>> {
+        if bytes > heap::LARGEST {
+            return self.alloc_raw(bytes);
+        }
+        self.shared.registry.heap.allocate(&self.shared.engine, bytes).map(pointer_to)
+    }
+
+    /// Frees what [`alloc_raw`](Self::alloc_raw) or [`malloc`](Self::malloc) returned, after
+    /// waiting for the queued work that uses it. Inside a kernel it does not wait, and the memory
+    /// is freed after that work. A hold or a loan keeps the memory until it ends. Freeing a null
+    /// pointer does nothing.
     ///
     /// # Errors
     ///
@@ -123,7 +160,16 @@ impl Runtime {
     ///
     /// Nothing but work that is already queued uses the memory from now on.
     pub unsafe fn free_raw(&self, start: *mut u8) -> Result<()> {
-        self.release_after_use(self.shared.registry.remove(start.addr(), Owner::Pointer)?);
+        let Shared { registry, busy_queues, .. } = &*self.shared;
+        match registry.heap.free(start.addr(), !busy_queues.is_empty())? {
+            Freed::Released => {}
+            Freed::Pinned(pin) => self.release_after_use(pin.addresses(), Arc::new(pin)),
+            Freed::Unknown if start.is_null() => {}
+            Freed::Unknown => {
+                let allocation = registry.remove(start.addr(), Owner::Pointer)?;
+                self.release_after_use(allocation.addresses(), allocation);
+            }
+        }
         Ok(())
     }
 

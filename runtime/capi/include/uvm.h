@@ -513,8 +513,14 @@ uvm_status_t uvm_device_query(uvm_runtime_t runtime, int device, uint32_t query,
 // Allocates managed memory. The size rounds up to whole chunks, and the memory reads as zero.
 uvm_status_t uvm_alloc(uvm_runtime_t runtime, size_t bytes, void **start);
 
-// Frees what uvm_alloc returned, after waiting for the queued work that may use it. Inside a
-// kernel it returns at once, and frees later. A hold or a loan keeps the memory until it ends.
+// Allocates a block of managed memory, which shares its chunk with others if it is 1 MiB or less.
+// Its contents are unspecified. A block of 256 bytes or more is aligned to 256, and a smaller one
+// to 16 and for any type of its size. A block of 0 bytes has an address of its own.
+uvm_status_t uvm_malloc(uvm_runtime_t runtime, size_t bytes, void **start);
+
+// Frees what uvm_alloc or uvm_malloc returned, after waiting for the queued work that may use it.
+// Inside a kernel it returns at once, and frees later. A hold or a loan keeps the memory until it
+// ends. Freeing NULL does nothing.
 uvm_status_t uvm_free(uvm_runtime_t runtime, void *start);
 
 // Names the allocation that `start` lies in, for traces. Until then they know it by the source

@@ -6,7 +6,7 @@ use std::mem::offset_of;
 use uvm_runtime::internal::fail;
 use uvm_runtime::{Access, Advice, Location, RawLocation, Region, Residency, Result};
 
-use crate::argument::{self, Growing, Output, array, check_pointer, range, text};
+use crate::argument::{self, Growing, Output, array, range, text};
 use crate::handle::get;
 use crate::runtime::uvm_runtime_t;
 use crate::status::{call, call_traced, uvm_status_t};
@@ -116,12 +116,26 @@ pub unsafe extern "C" fn uvm_alloc(
     call_traced(|| start.address(|| Ok(get(runtime)?.alloc_raw(bytes)?.as_ptr())))
 }
 
-/// Frees what uvm_alloc returned, after waiting for the queued work that may use it. Inside a
-/// kernel it returns at once, and frees later. A hold or a loan keeps the memory until it ends.
+/// Allocates a block of managed memory, which shares its chunk with others if it is 1 MiB or less.
+/// Its contents are unspecified. A block of 256 bytes or more is aligned to 256, and a smaller one
+/// to 16 and for any type of its size. A block of 0 bytes has an address of its own.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uvm_malloc(
+    runtime: uvm_runtime_t,
+    bytes: usize,
+    start: *mut *mut c_void,
+) -> uvm_status_t {
+    // SAFETY: rule 1.
+    let start = unsafe { Output::new("start", start) };
+    call_traced(|| start.address(|| Ok(get(runtime)?.malloc(bytes)?.as_ptr())))
+}
+
+/// Frees what uvm_alloc or uvm_malloc returned, after waiting for the queued work that may use it.
+/// Inside a kernel it returns at once, and frees later. A hold or a loan keeps the memory until it
+/// ends. Freeing NULL does nothing.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uvm_free(runtime: uvm_runtime_t, start: *mut c_void) -> uvm_status_t {
     call(|| {
-        check_pointer("start", start)?;
         let runtime = get(runtime)?;
         // SAFETY: rule 3.
         unsafe { runtime.free_raw(start.cast()) }

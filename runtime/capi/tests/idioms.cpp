@@ -85,7 +85,7 @@ void threads_share_a_runtime() {
 int main(int argc, char **) {
     if (argc > 1)
         run(lasting.get(), 1, [](const uvm_group_t &) { throw 1; });
-    FAILS(uvm_free(session.rt, nullptr), UVM_ERROR_INVALID_VALUE, "null");
+    FAILS(uvm_free(session.rt, &session), UVM_ERROR_INVALID_VALUE, "not the start");
     a_search_in_a_vector_ends_early();
     threads_share_a_runtime();
 }

@@ -188,7 +188,7 @@ static void a_kernel_never_waits_for_itself(void) {
     OK(uvm_launch(misbehave, numbered(rt, 1), groups(1), NULL, stream, NULL));
     OK(uvm_stream_synchronize(stream));
     FAILS(uvm_group_terminate(kept, UVM_TERMINATE_FAILURE), -30, "not the group");
-    FAILS(uvm_free(rt, NULL), -30, "null");
+    FAILS(uvm_alloc(rt, 1, NULL), -30, "null");
     CHECK(uvm_group_should_stop(kept) && strstr(uvm_last_error(), "not the group"));
 }
 

@@ -62,7 +62,7 @@ static void null_arguments_are_refused(void) {
     NULL_IS_REFUSED(uvm_device_query(rt, 0, UVM_DEVICE_CACHE_LINE, NULL));
     NULL_IS_REFUSED(uvm_alloc(NULL, 1, &start));
     NULL_IS_REFUSED(uvm_alloc(rt, 1, NULL));
-    NULL_IS_REFUSED(uvm_free(rt, NULL));
+    NULL_IS_REFUSED(uvm_malloc(rt, 1, NULL));
     NULL_IS_REFUSED(uvm_set_name(rt, words, NULL));
     NULL_IS_REFUSED(uvm_advise(rt, NULL, 1, UVM_ADVICE_READ_MOSTLY, HOST));
     NULL_IS_REFUSED(uvm_query(rt, words, 1, NULL, sizeof(uvm_range_info_t)));
@@ -261,7 +261,7 @@ static void no_struct_is_smaller_than_its_first_version(void) {
 
 static void *fail_elsewhere(void *unused) {
     CHECK(strcmp(uvm_last_error(), "") == 0);
-    FAILS(uvm_free(rt, NULL), -30, "null");
+    FAILS(uvm_alloc(rt, 1, NULL), -30, "null");
     return unused;
 }
 
@@ -300,6 +300,7 @@ static void a_forked_child_gets_errors(void) {
     pid_t child = fork();
     if (child == 0) {
         FAILS(uvm_free(rt, words), -59, "fork");
+        FAILS(uvm_malloc(rt, 64, &(void *){NULL}), -59, "fork");
         FAILS(uvm_stream_destroy(stream), -59, "fork");
         FAILS(create_with(UVM_SETTING_WORKERS, 1), -59, "fork");
         _exit(0);

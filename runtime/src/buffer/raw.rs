@@ -204,7 +204,7 @@ impl RawBuffer {
     #[doc(hidden)]
     pub fn release(self) {
         if let Some(owned) = Arc::into_inner(self.owned) {
-            owned.runtime.release_after_use(Arc::clone(&owned.allocation));
+            owned.runtime.release_after_use(owned.allocation.addresses(), owned.allocation.clone());
         }
     }
 }

@@ -6,13 +6,14 @@
 
 use std::collections::VecDeque;
 use std::fmt;
+use std::ops::Range;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::{Condvar, Mutex};
 use uvm::gang::{HAND_OFF, spin_until};
-use uvm::{Allocation, Engine, Run};
+use uvm::{Engine, Run};
 
 use super::uses::{LastUsers, Uses};
 use super::{Event, Roster, Status};
@@ -40,8 +41,8 @@ struct Command {
     uses: Uses,
     /// None once the command has started.
     work: Option<Work>,
-    /// Allocations that were freed while it could still use them.
-    keeps: Vec<Arc<Allocation>>,
+    /// The memory that was freed while it could still use them.
+    keeps: Vec<Arc<dyn Send + Sync>>,
 }
 
 #[derive(Default)]
@@ -161,8 +162,13 @@ impl Queue {
         self.pushed.notify_one();
     }
 
-    /// Keeps `allocation` alive until the last command that uses it has ended, and returns its event.
-    pub(crate) fn keep_while_used(&self, allocation: &Arc<Allocation>) -> Option<Event> {
+    /// Keeps `memory` alive until the last command that uses its `addresses` has ended, and returns
+    /// that command's event.
+    pub(crate) fn keep_while_used(
+        &self,
+        addresses: Range<usize>,
+        memory: &Arc<dyn Send + Sync>,
+    ) -> Option<Event> {
         let State { commands, ended, users, listed, .. } = &mut *self.state.lock();
         if commands.is_empty() {
             *listed = false;
@@ -171,9 +177,9 @@ impl Queue {
         }
         let queued = *ended..*ended + commands.len();
         let uses = |number: usize| &commands[number - *ended].uses;
-        let last = users.take(allocation.addresses(), queued, uses)?;
+        let last = users.take(addresses, queued, uses)?;
         let last = &mut commands[last - *ended];
-        last.keeps.push(Arc::clone(allocation));
+        last.keeps.push(Arc::clone(memory));
         Some(last.event.clone())
     }
 

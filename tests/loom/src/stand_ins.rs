@@ -1,6 +1,5 @@
 //! The least that the product's files need from the files that are not compiled here.
 
-use std::ops::Range;
 
 use crate::stream::Event;
 use crate::{Plain, Result};
@@ -28,12 +27,6 @@ pub(crate) mod sys {
 
 /// Dropping it writes to its memory, as reusing that would.
 pub(crate) struct Allocation(pub(crate) Plain);
-
-impl Allocation {
-    pub(crate) fn addresses(&self) -> Range<usize> {
-        0..1
-    }
-}
 
 impl Drop for Allocation {
     fn drop(&mut self) {

@@ -107,10 +107,10 @@ pub(crate) fn an_idle_stream_has_ended_its_events() {
 
 pub(crate) fn a_freed_allocation_outlives_the_command_that_uses_it() {
     let (stream, memory) = (Stream::new(), Plain::default());
-    let allocation = Arc::new(Allocation(memory.clone()));
+    let allocation: Arc<dyn Send + Sync> = Arc::new(Allocation(memory.clone()));
     stream.count(&memory, 0);
     stream.count(&memory, 1);
-    let last_user = stream.0.keep_while_used(&allocation);
+    let last_user = stream.0.keep_while_used(0..1, &allocation);
     drop(allocation);
     last_user.into_iter().for_each(|event| event.wait().unwrap());
     assert_eq!(memory.get(), u32::MAX, "it was not freed when the command ended");
@@ -123,11 +123,11 @@ pub(crate) fn a_launch_races_a_free_that_finds_its_queue_empty() {
     let stream = Stream::listed_in(Arc::clone(&busy));
     let queue = Arc::clone(&stream.0);
     let unrelated = thread::spawn(move || {
-        queue.keep_while_used(&Arc::new(Allocation(Plain::default())));
+        queue.keep_while_used(0..1, &(Arc::new(Allocation(Plain::default())) as _));
     });
-    let allocation = Arc::new(Allocation(memory.clone()));
+    let allocation: Arc<dyn Send + Sync> = Arc::new(Allocation(memory.clone()));
     stream.count(&memory, 0);
-    busy.members().iter().for_each(|queue| _ = queue.keep_while_used(&allocation));
+    busy.members().iter().for_each(|queue| _ = queue.keep_while_used(0..1, &allocation));
     drop(allocation);
     unrelated.join().unwrap();
     stream.end();

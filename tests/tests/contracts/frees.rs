@@ -97,7 +97,7 @@ fn only_the_start_of_a_live_raw_allocation_can_be_freed() {
     let (start, mut owned) = (rt.alloc_raw(3 * MIB).unwrap().as_ptr(), numbered(&rt, 1));
     // SAFETY: nothing uses the raw allocation, and the other calls free nothing.
     let free = |pointer| unsafe { rt.free_raw(pointer) };
-    for pointer in [ptr::null_mut(), start.wrapping_add(2 * MIB), owned.as_mut_ptr().cast()] {
+    for pointer in [start.wrapping_add(2 * MIB), owned.as_mut_ptr().cast()] {
         refused(free(pointer), -30, "not the start");
     }
     assert_eq!(layout(&rt, Region::new(start, 4 * MIB)), "..");

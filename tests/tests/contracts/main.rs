@@ -17,6 +17,7 @@ mod model;
 mod oversubscription;
 mod policies;
 mod settings;
+mod small_blocks;
 mod streams;
 mod support;
 mod termination;

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+use std::fmt::Debug;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
@@ -38,6 +39,7 @@ pub struct Allocation {
 pub struct Piece {
     allocation: Arc<Allocation>,
     addresses: Range<usize>,
+    _kept: Option<Arc<dyn Debug + Send + Sync>>,
 }
 
 impl Engine {
@@ -171,12 +173,12 @@ impl Allocation {
     pub fn piece(self: &Arc<Self>, addresses: Range<usize>) -> Option<Piece> {
         let Range { start, end } = addresses;
         let within = self.addresses.start <= start && start <= end && end <= self.addresses.end;
-        within.then(|| Piece { allocation: Arc::clone(self), addresses })
+        within.then(|| Piece { allocation: Arc::clone(self), addresses, _kept: None })
     }
 
     /// All of it.
     pub fn whole(self: &Arc<Self>) -> Piece {
-        Piece { allocation: Arc::clone(self), addresses: self.addresses() }
+        Piece { allocation: Arc::clone(self), addresses: self.addresses(), _kept: None }
     }
 }
 
@@ -201,6 +203,12 @@ impl Drop for Allocation {
 }
 
 impl Piece {
+    /// Makes the piece and its clones keep `value` alive too.
+    #[must_use]
+    pub fn keeping(self, value: Arc<dyn Debug + Send + Sync>) -> Self {
+        Self { _kept: Some(value), ..self }
+    }
+
     /// The allocation that it is part of.
     pub fn allocation(&self) -> &Arc<Allocation> {
         &self.allocation
