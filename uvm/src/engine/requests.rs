@@ -104,7 +104,7 @@ impl Engine {
                 kept,
             },
         )?;
-        Ok(Loan { engine: Arc::clone(self), ticket, _pieces: pieces })
+        Ok(Loan { engine: Arc::clone(self), ticket: Some(ticket), _pieces: pieces })
     }
 
     /// Lends `pieces`, which are this engine's, to work that the calling thread submits to a GPU,
@@ -126,7 +126,10 @@ impl Engine {
             insists: false,
             thrifty: false,
         };
-        let ticket = reserve::lend_if_ready(executor, &application)?;
+        let ticket = match application.ranges.iter().all(|(span, _)| span.is_empty()) {
+            true => None,
+            false => Some(reserve::lend_if_ready(executor, &application)?),
+        };
         Some(Loan { engine: Arc::clone(self), ticket, _pieces: pieces.to_vec() })
     }
 }
@@ -179,20 +182,25 @@ pub enum Borrower {
 #[derive(Debug)]
 pub struct Loan {
     engine: Arc<Engine>,
-    ticket: Ticket,
+    /// None if it has no managed memory, and so has nothing to reserve.
+    ticket: Option<Ticket>,
     _pieces: Vec<(Piece, Access)>,
 }
 
 impl Loan {
     /// Says that the loan will now end by itself, so that its thread may wait for it.
     pub fn disown(&mut self) {
-        _ = self.engine.update(|tables| tables.reservations.disown(self.ticket));
+        if let Some(ticket) = self.ticket {
+            _ = self.engine.update(|tables| tables.reservations.disown(ticket));
+        }
     }
 }
 
 impl Drop for Loan {
     fn drop(&mut self) {
-        _ = self.engine.executor().map(|executor| reserve::end(executor, self.ticket));
+        if let (Some(ticket), Ok(executor)) = (self.ticket, self.engine.executor()) {
+            reserve::end(executor, ticket);
+        }
     }
 }
 

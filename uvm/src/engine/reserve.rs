@@ -200,17 +200,15 @@ fn prepare(executor: &Executor, ticket: Ticket, loan: &mut Request) -> Result<()
     bring(executor, Cause::Loan, legs)?;
 
     let mut first = true;
-    while let Some(leg) =
+    while let Some(legs) =
         executor.update(|tables| settle(tables, ticket, loan, std::mem::take(&mut first)))
     {
-        housekeeper::with_pins_to_spare(executor, || {
-            bring(executor, Cause::Loan, vec![leg.clone()])
-        })?;
+        housekeeper::with_pins_to_spare(executor, || bring(executor, Cause::Loan, legs.clone()))?;
     }
     Ok(())
 }
 
-/// What is left to anchor of a loan that has brought all it could. If nothing is, the loan is ready.
+/// What is left to do for a loan that has brought all it had room for. If nothing is, it is ready.
 ///
 /// Held chunks stay mapped and so never look ready, and only the `first` call returns them. A later
 /// one returns those whose hold has ended meanwhile, which must be parked.
@@ -219,20 +217,22 @@ pub(super) fn settle(
     ticket: Ticket,
     loan: &mut Request,
     first: bool,
-) -> Option<Leg> {
+) -> Option<Vec<Leg>> {
     if loan.terms().is_some_and(|terms| terms.preparing) {
         give_up_on_missing(tables, loan);
         let unready = to_anchor(tables, loan);
         let chunks = unready.spans().flat_map(Span::iter);
-        let leg = Leg::new(
+        let mut legs = to_bring(tables, loan);
+        legs.push(Leg::new(
             unready.aim,
             chunks.filter(|&chunk| first || !tables.reservations.is_held(chunk)),
-        );
-        loan.amend(|terms| terms.preparing = !leg.is_done());
+        ));
+        legs.retain(|leg| !leg.is_done());
+        loan.amend(|terms| terms.preparing = !legs.is_empty());
         tables.reservations.amend(ticket, loan);
         tables.announce();
-        if !leg.is_done() {
-            return Some(leg);
+        if !legs.is_empty() {
+            return Some(legs);
         }
     }
     note_use(tables, loan);
@@ -281,14 +281,16 @@ fn to_anchor(tables: &Tables, loan: &Request) -> Leg {
     Leg::new(Aim::InPlace, unready)
 }
 
-/// Has a GPU reach in place the extents that should have become resident, and have not.
-fn give_up_on_missing(tables: &Tables, loan: &mut Request) {
-    for leg in to_bring(tables, loan) {
-        let extents = leg
-            .spans()
-            .flat_map(Span::iter)
-            .filter_map(|chunk| Some(tables.extent(chunk, leg.destination()?)));
-        for extent in extents {
+/// Has a GPU reach in place the extents that should have become resident, and found no room.
+///
+/// An occupied extent stays resident. Another loan may rely on it (invariant 8), and its missing
+/// chunks need no room.
+fn give_up_on_missing(tables: &mut Tables, loan: &mut Request) {
+    let Some(&Terms { device, .. }) = loan.terms() else { return };
+    let legs = to_bring(tables, loan);
+    for chunk in legs.iter().flat_map(Leg::spans).flat_map(Span::iter) {
+        let extent = tables.extent(chunk, device);
+        if !tables.ledger(device).is_occupied(extent) {
             loan.amend(|terms| {
                 terms.resident.remove(extent.range());
                 terms.in_place.insert(extent.range(), Reason::Capacity);

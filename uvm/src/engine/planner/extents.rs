@@ -75,6 +75,7 @@ impl Job {
         gpu: Location,
     ) -> Clearance {
         let extent = tables.extent(chunk, gpu);
+        assert!(!tables.reservations.keeps_resident(gpu, extent), "a loan relies on the extent");
         let ledger = tables.ledger(gpu);
         if ledger.is_changing(extent) {
             return Clearance::Later;

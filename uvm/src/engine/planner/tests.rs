@@ -11,7 +11,7 @@ use super::*;
 use crate::engine::executor::{Execution, Poll};
 use crate::engine::reserve;
 use crate::engine::rig::{CHUNKS, GPU, Rig, THREADS, chunk};
-use crate::engine::tables::reservations::{Kind, Request, Ticket, Verdict};
+use crate::engine::tables::reservations::{Kind, Request, Terms, Ticket, Verdict};
 use crate::{Advice, ThreadId};
 
 #[derive(Clone, Debug)]
@@ -20,6 +20,8 @@ enum Event {
     Hold(Span),
     Discard(Span),
     Lend(Application),
+    /// The next loan to the GPU brings nothing at first, as if it had found no room.
+    GiveUp,
     Advise(Span, Advice),
     End(usize),
     /// One of the jobs takes its next turn.
@@ -68,6 +70,7 @@ fn event() -> impl Strategy<Value = Event> {
         120 => any::<usize>().prop_map(Event::Turn),
         1 => (1..3u32).prop_map(Event::Fail),
         1 => Just(Event::Slip),
+        1 => Just(Event::GiveUp),
         6 => (0..CHUNKS).prop_map(Event::Write),
     ]
 }
@@ -80,8 +83,8 @@ struct Running<'a> {
     execution: Execution<'a>,
     /// The reservation that the job is for.
     reservation: Option<(Ticket, Request)>,
-    /// True if it brings what is to be resident of a loan, which is the loan's first job.
-    brings: bool,
+    /// True if it is the reservation's first job.
+    first: bool,
     acts_next: bool,
     /// The tables' version when it went to sleep. Only a change wakes it.
     asleep: Option<u64>,
@@ -95,14 +98,20 @@ struct World<'a> {
     expected: [u32; CHUNKS],
     /// Whether the hardware has ever been told to fail.
     unreliable: bool,
+    gives_up: bool,
 }
 
 impl<'a> World<'a> {
     fn start(&mut self, cause: Cause, legs: Vec<Leg>, reservation: Option<(Ticket, Request)>) {
         let mut execution = Execution::new(&self.rig.executor, cause);
-        let brings = legs.iter().all(|leg| leg.aim != Aim::InPlace);
         execution.job.set_legs(legs);
-        self.jobs.push(Running { execution, reservation, brings, acts_next: false, asleep: None });
+        self.jobs.push(Running {
+            execution,
+            reservation,
+            first: true,
+            acts_next: false,
+            asleep: None,
+        });
     }
 
     /// Grants `request` and starts its job, unless it would have to wait.
@@ -129,6 +138,9 @@ impl<'a> World<'a> {
                 vec![Leg::new(Aim::Bring(Location::Host, Access::Write), request.spans())],
             ),
             Kind::Discard => (Cause::Upkeep, vec![Leg::new(Aim::Erase, request.spans())]),
+            Kind::Loan(Terms { device: GPU, .. }) if std::mem::take(&mut self.gives_up) => {
+                (Cause::Loan, Vec::new())
+            }
             _ => (Cause::Loan, legs),
         };
         self.start(cause, legs, Some((ticket, request)));
@@ -159,10 +171,10 @@ impl<'a> World<'a> {
         job.acts_next = matches!(poll, Poll::Ready(None));
         if let Poll::Ready(Some(result)) = poll {
             assert!(result.is_ok() || self.unreliable, "{result:?}");
-            let Running { reservation, brings, .. } = self.jobs.swap_remove(index);
+            let Running { reservation, first, .. } = self.jobs.swap_remove(index);
             match (reservation, result) {
                 (Some((ticket, _)), Err(_)) => self.end(ticket),
-                (Some((ticket, request)), Ok(())) => self.go_on(ticket, request, brings),
+                (Some((ticket, request)), Ok(())) => self.go_on(ticket, request, first),
                 (None, _) => {}
             }
         }
@@ -183,7 +195,10 @@ impl<'a> World<'a> {
             .executor
             .update(|tables| reserve::settle(tables, ticket, &mut request, first))
         {
-            Some(leg) => self.start(Cause::Loan, vec![leg], Some((ticket, request))),
+            Some(legs) => {
+                self.start(Cause::Loan, legs, Some((ticket, request)));
+                self.jobs.last_mut().unwrap().first = false;
+            }
             None => self.kept.push((ticket, request)),
         }
     }
@@ -230,6 +245,7 @@ impl<'a> World<'a> {
             Event::Fail(calls) => {
                 (self.rig.machine.lock().failures, self.unreliable) = (calls, true)
             }
+            Event::GiveUp => self.gives_up = true,
             Event::Slip => self.rig.machine.lock().slip = Some(None),
             Event::Write(index) => {
                 let written = self.rig.machine.lock().touch(chunk(index), Access::Write);
@@ -324,6 +340,7 @@ fn play(read_mostly: Span, events: Vec<Event>) -> Rig {
         kept: Vec::new(),
         expected: [0; CHUNKS],
         unreliable: false,
+        gives_up: false,
     };
     for event in events {
         world.happen(event);

@@ -32,7 +32,7 @@ struct Entry {
     untouched: bool,
     mapped: Option<Residency>,
     ready: [bool; 3],
-    sole: Option<Location>,
+    residency: Residency,
 }
 
 impl Entry {
@@ -42,7 +42,7 @@ impl Entry {
             untouched: state.is_untouched(),
             mapped: state.mapping.filter(|_| !state.reserved).map(|_| state.residency()),
             ready: [access.is_some(), access == Some(Access::Write), state.is_ready_in_place()],
-            sole: state.residency().only(),
+            residency: state.residency(),
         }
     }
 }
@@ -128,8 +128,10 @@ impl ChunkTable {
                 _ => {}
             }
         }
-        before.sole.inspect(|at| self.sole[at.slot()] -= 1);
-        after.sole.inspect(|at| self.sole[at.slot()] += 1);
+        if before.residency != after.residency {
+            before.residency.only().inspect(|at| self.sole[at.slot()] -= 1);
+            after.residency.only().inspect(|at| self.sole[at.slot()] += 1);
+        }
     }
 }
 

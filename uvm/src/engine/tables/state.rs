@@ -123,8 +123,8 @@ impl ChunkState {
 
     /// Whether a GPU could use the chunk in place now, and a thread could not.
     pub(crate) fn is_ready_in_place(&self) -> bool {
-        let only_parked = self.residency.only() == Some(Location::Host) && self.mapping.is_none();
-        self.anchor.is_some() && only_parked && !self.busy
+        let parked = self.anchor.is_some() && self.mapping.is_none() && !self.busy;
+        parked && self.residency.only() == Some(Location::Host)
     }
 
     /// Records that `frame` has been filled. Invariant 1: nothing could write meanwhile.
