@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use rangemap::RangeMap;
 
+use crate::chunk::MAX_DEVICES;
 use crate::{CHUNK_SIZE, Chunk, Location, Span};
 
 /// A hint about how a range will be used. Advice changes speed, never contents.
@@ -43,7 +44,8 @@ impl Residency {
 
     /// Whether `location` has a copy.
     pub fn contains(self, location: Location) -> bool {
-        self.locations().any(|there| there == location)
+        location.device().is_none_or(|device| device < MAX_DEVICES)
+            && self.0.with(location, true) == self.0
     }
 
     /// The location of the only copy, if there is exactly one.
