@@ -11,12 +11,19 @@
 //! | frame | 2 MiB of memory that can hold a chunk's bytes |
 //! | pool | The frames of one [`Location`] |
 //! | extent | The chunks that a device backs, and charges for, as one |
-//! | mapped | The frame is at its chunk's address, so touches succeed |
-//! | parked | The frame is at its home address in the pool, so touches fault |
+//! | resident | The chunk has a frame on the device |
+//! | mapped | The frame is at its chunk's address, so the CPU's touches succeed |
+//! | parked | The frame is at its home address in the pool, so the CPU's touches fault |
 //! | in place | Using a chunk in another location's frame instead of migrating it |
+//! | anchor | The host frame that a GPU reaches in place, at the chunk's address |
 //! | hold | Keeps a range mapped on the host, writable, as the only copy |
-//! | loan | Keeps a range on a device, for work that cannot fault |
+//! | loan | Lets a device's work use a range without faulting: each extent is resident or in place |
+//! | reservation | A hold, a loan or a discard. They all wait in one queue |
 //! | run | The time during which a device's threads execute |
+//! | job | One call's work on chunks. It has a *leg* for each aim, and copies in *waves* |
+//! | window | The chunks that one fault brings |
+//! | head start | The moment after a fault in which nothing takes its chunks away again |
+//! | pause | A time in which none of uvm's kernels runs on a GPU |
 //!
 //! # Invariants
 //!
@@ -31,10 +38,13 @@
 //! 6. A frame belongs to its pool or to one chunk. While that chunk is busy, only the job that
 //!    made it busy uses its frames.
 //! 7. A frame is overwritten whole before it is mapped for another chunk.
+//! 8. An extent keeps its backing on a GPU, resident or in place, while any loan relies on it.
 //!
 //! # Lock order
 //!
-//! Engine state, then at most one of: the space's table, a pool's free lists, a gang's queue.
+//! Under an engine's lock, code takes only a pool's free list or a policy's mailbox, one at a time.
+//! No system call, driver call, copy or policy runs under it. A pause may be taken before the locks
+//! of a GPU's pins, and no lock is held while taking the engine's, except a checked GPU's extents.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uvm runs on 64-bit Linux only");
