@@ -5,11 +5,21 @@
 
 pub use uvm::{Bytes, copy, cuda, fail, gang, machine, spawn, trace, warn};
 
+use crate::cuda::Reach;
 use crate::{Builder, DeviceKind, Result, Runtime};
 
 /// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
 pub fn check_process() -> Result<()> {
     uvm::Engine::check_process()
+}
+
+/// Waits for all the work that is queued on the GPU whose kernels can use the memory at `address`.
+pub fn wait_for_gpu_at(runtime: &Runtime, address: usize) -> Result<()> {
+    let gpu = match runtime.addresses().contains(&address) {
+        true => runtime.devices().find_map(|device| device.info().context),
+        false => Reach::of(address..address.saturating_add(1))?.gpu(),
+    };
+    gpu.map_or(Ok(()), |gpu| gpu.synchronize("earlier work on the GPU"))
 }
 
 /// Starts to build a runtime with one device of `kind` that holds `capacity` bytes.

@@ -32,6 +32,7 @@
 //! | allocate | [`Runtime::zeroed`], [`Runtime::host_buffer`], [`Runtime::arena`], [`Runtime::malloc`] |
 //! | run kernels | [`Stream::scope`], [`Scope::launch`] |
 //! | move data ahead of time | [`Stream::prefetch`], [`Batch`], [`Runtime::advise`] |
+//! | copy and fill any kind of memory | [`Scope::copy`], [`Stream::copy`] |
 //! | pass managed memory to a system call | [`Managed::hold`], [`Managed::read_at`] |
 //! | see what happened | [`Runtime::counters`], [`Runtime::query`], [`Builder::trace`] |
 //! | use a GPU, or several processes | [`cuda`], [`team`] |
@@ -55,6 +56,7 @@ mod stream;
 pub mod team;
 #[doc(hidden)]
 pub mod trace;
+mod transfer;
 
 pub use batch::{Batch, RawLocation};
 pub use buffer::{Arena, BufferFlags, Held, Hold, HostBuffer, Managed, RawBuffer, hold_in_pieces};

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use uvm::gang::Gang;
 use uvm::{Allocation, Engine, Piece};
 
+use crate::cuda::Copier;
 use crate::heap::{self, Freed};
 use crate::registry::{Owner, Registry};
 use crate::stream::Roster;
@@ -59,6 +60,7 @@ impl Runtime {
     pub(crate) fn new(engine: Arc<Engine>) -> Result<Self> {
         let mut workers = Vec::new();
         for (device, info) in engine.devices().iter().enumerate() {
+            info.context.into_iter().for_each(Copier::prepare);
             let engine = Arc::clone(&engine);
             let enlist = move || kernel::become_worker(&engine, device);
             let gang = || Gang::new("uvm-worker", info.workers, enlist);

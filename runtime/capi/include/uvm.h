@@ -402,7 +402,7 @@ typedef struct {
 
 // Commands that run in order on one device, beside the host and other streams.
 //
-// After a command fails, the kernels, prefetches and discards behind it are skipped, until
+// After a command fails, the kernels and the moves of memory behind it are skipped, until
 // uvm_stream_synchronize has reported the failure.
 typedef struct uvm_stream_s *uvm_stream_t;
 
@@ -654,6 +654,19 @@ uvm_status_t uvm_prefetch_batch(const void *const *pointers,
 // Queues a discard of the chunks that lie wholly inside the range. Their frames are freed
 // uncopied, and they read as zero. Nothing else may use them meanwhile.
 uvm_status_t uvm_discard(void *start, size_t bytes, uvm_stream_t stream);
+
+// Queues a copy of `bytes` bytes. The ranges may be any mix of managed, force-host, ordinary and
+// CUDA memory, and must not overlap. Managed memory is used where it is, even while it is lent.
+// Work on the program's own CUDA streams is not waited for.
+uvm_status_t uvm_copy(void *to, const void *from, size_t bytes, uvm_stream_t stream);
+
+// Queues a fill of `bytes` bytes with copies of a pattern, which is 1, 2, 4 or 8 bytes long and
+// divides `bytes`. The range may be any that uvm_copy takes.
+uvm_status_t uvm_fill(void *to,
+                      size_t bytes,
+                      const void *pattern,
+                      size_t pattern_bytes,
+                      uvm_stream_t stream);
 
 // Waits for the command to end, and returns its status.
 uvm_status_t uvm_event_wait(uvm_event_t event);

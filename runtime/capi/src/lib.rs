@@ -9,7 +9,8 @@
 //!
 //! 1. an output can be written, for its type or for the count or size that comes with it;
 //! 2. an input can be read, for its type, for the count that comes with it, or up to its NUL;
-//! 3. kernels, CUDA streams, and memory that is freed or discarded are used as the header says.
+//! 3. kernels, CUDA streams, and memory that is freed, discarded, copied or filled are used as the
+//!    header says.
 //!
 //! Handles need no promise, because they are never dereferenced.
 //!

@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use uvm_runtime::Stream;
 
-use crate::argument::{Output, range};
+use crate::argument::{Output, array, range};
 use crate::event::uvm_event_t;
 use crate::handle::{Object, get, take};
 use crate::kernel;
@@ -14,7 +14,7 @@ use crate::status::{call, call_traced, uvm_status_t};
 
 /// Commands that run in order on one device, beside the host and other streams.
 ///
-/// After a command fails, the kernels, prefetches and discards behind it are skipped, until
+/// After a command fails, the kernels and the moves of memory behind it are skipped, until
 /// uvm_stream_synchronize has reported the failure.
 pub type uvm_stream_t = *mut Stream;
 
@@ -142,5 +142,37 @@ pub unsafe extern "C" fn uvm_discard(
         let (stream, range) = (get(stream)?, range(start, bytes)?);
         // SAFETY: rule 3.
         unsafe { stream.discard(range) }.map(drop)
+    })
+}
+
+/// Queues a copy of `bytes` bytes. The ranges may be any mix of managed, force-host, ordinary and
+/// CUDA memory, and must not overlap. Managed memory is used where it is, even while it is lent.
+/// Work on the program's own CUDA streams is not waited for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uvm_copy(
+    to: *mut c_void,
+    from: *const c_void,
+    bytes: usize,
+    stream: uvm_stream_t,
+) -> uvm_status_t {
+    // SAFETY: rule 3.
+    call_traced(|| unsafe { get(stream)?.copy(to.cast(), from.cast(), bytes) }.map(drop))
+}
+
+/// Queues a fill of `bytes` bytes with copies of a pattern, which is 1, 2, 4 or 8 bytes long and
+/// divides `bytes`. The range may be any that uvm_copy takes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn uvm_fill(
+    to: *mut c_void,
+    bytes: usize,
+    pattern: *const c_void,
+    pattern_bytes: usize,
+    stream: uvm_stream_t,
+) -> uvm_status_t {
+    call_traced(|| {
+        // SAFETY: rule 2.
+        let pattern = unsafe { array("pattern", pattern.cast::<u8>(), pattern_bytes, Ok) }?;
+        // SAFETY: rule 3.
+        unsafe { get(stream)?.fill(to.cast(), bytes, &pattern) }.map(drop)
     })
 }

@@ -262,6 +262,20 @@ static void arguments_may_lie_in_managed_memory(void) {
     OK(uvm_runtime_destroy(m->rt));
 }
 
+static void copies_and_fills_follow_kernels(void) {
+    uint64_t *words = numbered(rt, 2), ends[2], pattern = 0x0102030405060708;
+    OK(uvm_launch(increment, words, groups(2), NULL, stream, NULL));
+    OK(uvm_fill(words + 1, 2 * CHUNK - 8, &pattern, sizeof pattern, stream));
+    pattern = 0;
+    OK(uvm_copy(ends, words, sizeof ends, stream));
+    OK(uvm_stream_synchronize(stream));
+    CHECK(ends[0] == 1 && ends[1] == 0x0102030405060708);
+    FAILS(uvm_copy(words, words + 1, 16, stream), -30, "overlap");
+    FAILS(uvm_fill(words, 8, NULL, 8, stream), -30, "pattern");
+    OK(uvm_copy(NULL, NULL, 0, stream));
+    OK(uvm_free(rt, words));
+}
+
 int main(void) {
     rt = exact_runtime(8);
     stream = new_stream(rt);
@@ -270,6 +284,7 @@ int main(void) {
     data_may_exceed_the_device();
     advice_is_followed_and_reported();
     a_discard_takes_whole_chunks_only();
+    copies_and_fills_follow_kernels();
     a_hold_keeps_its_range_on_the_host();
     a_loan_keeps_its_range_on_the_device();
     an_arena_packs_values_together(0);

@@ -1,8 +1,7 @@
 //! `uvm._native`: the runtime, as the Python package beside it sees it.
 //!
 //! This layer knows bytes, and the package adds shapes, dtypes and documentation. Whatever can wait
-//! goes through [`call`], which releases the GIL. Nothing that the runtime owns refers to a Python
-//! object, so its threads never need the GIL.
+//! goes through [`call`], which releases the GIL. The runtime's threads never need it.
 
 mod caller;
 mod dlpack;

@@ -1,11 +1,12 @@
-//! Streams of prefetches, and their events.
+//! Streams of prefetches and copies, and their events.
 
 #![allow(unsafe_code)]
 
 use std::mem::ManuallyDrop;
+use std::ptr::with_exposed_provenance_mut as pointer;
 
 use pyo3::prelude::*;
-use uvm_runtime::Batch;
+use uvm_runtime::{Batch, internal};
 
 use crate::memory::Memory;
 use crate::runtime::{Place, location};
@@ -29,6 +30,19 @@ impl Drop for Stream {
     }
 }
 
+impl Stream {
+    /// Queues `command`, and keeps `owners` until it has ended. PyO3 puts off the release of an
+    /// object that is dropped without the GIL, so the stream's thread does not need it.
+    fn queue(
+        &self,
+        py: Python<'_>,
+        owners: Py<PyAny>,
+        command: impl FnOnce() -> uvm_runtime::Result<uvm_runtime::Event> + Send,
+    ) -> PyResult<Event> {
+        traced(py, || command().inspect(|_| _ = self.0.release(owners))).map(Event)
+    }
+}
+
 #[pymethods]
 impl Stream {
     fn prefetch_batch(&self, py: Python<'_>, entries: Vec<(Py<Memory>, Place)>) -> PyResult<Event> {
@@ -40,6 +54,33 @@ impl Stream {
             self.0.prefetch_batch(&batch)
         })
         .map(Event)
+    }
+
+    /// `owners` keep both ranges allocated.
+    fn copy(
+        &self,
+        py: Python<'_>,
+        (to, from, bytes): (usize, usize, usize),
+        owners: Py<PyAny>,
+    ) -> PyResult<Event> {
+        // SAFETY: the package passes the ranges of `owners`, which outlast the command.
+        self.queue(py, owners, || unsafe { self.0.copy(pointer(to), pointer(from), bytes) })
+    }
+
+    /// `owner` keeps the range allocated.
+    fn fill(
+        &self,
+        py: Python<'_>,
+        (to, bytes): (usize, usize),
+        pattern: &[u8],
+        owner: Py<PyAny>,
+    ) -> PyResult<Event> {
+        // SAFETY: the package passes the range of `owner`, which outlasts the command.
+        self.queue(py, owner, || unsafe { self.0.fill(pointer(to), bytes, pattern) })
+    }
+
+    fn wait_for_gpu_at(&self, py: Python<'_>, address: usize) -> PyResult<()> {
+        call(py, || internal::wait_for_gpu_at(self.0.runtime(), address))
     }
 
     fn wait_for(&self, py: Python<'_>, event: &Event) -> PyResult<Event> {

@@ -90,8 +90,7 @@ impl Loan {
             let mut synchronized = HashMap::new();
             for (loan, event) in [first].into_iter().chain(others.try_iter()).collect::<Vec<_>>() {
                 let outcome = loan.device.context().and_then(|context| {
-                    // SAFETY: the call takes no arguments.
-                    let wait = || context.call(DOING, || unsafe { cu::cuCtxSynchronize() });
+                    let wait = || context.synchronize(DOING);
                     synchronized.entry(context.ordinal()).or_insert_with(wait).clone()
                 });
                 drop(loan);

@@ -24,17 +24,21 @@
 
 #![allow(unsafe_code)]
 
+mod copier;
 mod foreign;
 mod gpu_stream;
 mod in_order;
 mod launch;
 mod module;
 mod nvrtc;
+mod pointer;
 
+pub(crate) use copier::Copier;
 pub(crate) use gpu_stream::GpuStream;
 pub(crate) use launch::GpuKernel;
 pub use launch::{Geometry, Params};
 pub use module::{Function, Module};
+pub(crate) use pointer::Reach;
 
 /// The text of `uvm_device.cuh`, which gives kernels controlled termination.
 pub const HEADER: &str = include_str!("../../include/uvm_device.cuh");

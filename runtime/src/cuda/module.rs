@@ -81,7 +81,7 @@ impl Device {
 
 impl Module {
     /// `image` is PTX that ends in a zero byte, or a cubin.
-    fn load(context: &'static Context, image: &[u8]) -> Result<Self> {
+    pub(super) fn load(context: &'static Context, image: &[u8]) -> Result<Self> {
         let (mut raw, mut log) = (ptr::null_mut(), vec![0u8; 8192]);
         let mut options = [
             cu::CUjit_option::CU_JIT_ERROR_LOG_BUFFER,

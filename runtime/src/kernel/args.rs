@@ -32,6 +32,10 @@ impl<'scope, T: Element> Lent<'scope, T> {
         Self { slice: slice.into(), _scope: PhantomData, _elements: PhantomData }
     }
 
+    pub(super) fn start(&self) -> *mut u8 {
+        self.slice.as_ptr().cast()
+    }
+
     /// The number of elements.
     pub fn len(&self) -> usize {
         self.slice.len()
@@ -140,7 +144,7 @@ pub(super) mod sealed {
         unsafe fn item<'call>(&self, group: usize) -> Self::Item<'call>;
     }
 
-    pub struct Shared<T>(pub(super) NonNull<[T]>);
+    pub struct Shared<T>(pub(crate) NonNull<[T]>);
 
     pub struct Exclusive<T> {
         pub(super) slice: NonNull<[T]>,

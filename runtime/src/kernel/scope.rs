@@ -7,10 +7,11 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::panic::{self, AssertUnwindSafe};
 
+use bytemuck::NoUninit;
 use uvm::{Engine, fail};
 
 use super::args::Brand;
-use super::args::sealed::{Binding, View};
+use super::args::sealed::{Binding, Shared, View};
 use super::{Args, Body, Group, Launch, Lent, refuse_inside};
 use crate::stream::{Uses, Work};
 use crate::{Batch, Element, ErrorKind, Event, Location, Region, Result, Status, Stream};
@@ -138,6 +139,48 @@ impl<'scope> Scope<'scope, '_> {
     pub fn discard<T: Element>(&self, lent: &mut Lent<'scope, T>) -> Event {
         // SAFETY: only this stream's commands reach the slice, and all zeros is a `T`.
         self.note(unsafe { self.stream.discard(&*lent) })
+    }
+
+    /// Queues a [copy](Stream::copy) of `from`, which is `&buffer`, `&slice[..]` or `lent.read()`,
+    /// into `to`. They must be equally long.
+    ///
+    /// ```
+    /// # let rt = uvm_runtime::Runtime::builder().thread_device(2 << 20).build()?;
+    /// let (mut managed, mut ordinary) = (rt.zeroed::<u32>(3)?, [0; 3]);
+    /// rt.stream(0)?.scope(|s| {
+    ///     let mut managed = s.lend(&mut managed);
+    ///     s.fill(&mut managed, 7);
+    ///     s.copy(&mut s.lend(&mut ordinary), managed.read());
+    /// })?;
+    /// assert_eq!(ordinary, [7; 3]);
+    /// # Ok::<(), uvm_runtime::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn copy<T: Element + Copy>(
+        &self,
+        to: &mut Lent<'scope, T>,
+        from: impl Args<'scope, View = Shared<T>>,
+    ) -> Event {
+        self.note(match from.bind(&mut Binding::default()) {
+            // SAFETY: both slices are borrowed for the scope, and only its commands reach `to`.
+            Ok(Shared(from)) if from.len() == to.len() => unsafe {
+                self.stream.copy(to.start(), from.as_ptr().cast(), Region::from(&*to).bytes())
+            },
+            Ok(Shared(from)) => Err(ErrorKind::InvalidValue.error(format_args!(
+                "copy: the source has {} elements and the destination {}",
+                from.len(),
+                to.len()
+            ))),
+            Err(error) => Err(error),
+        })
+    }
+
+    /// Queues a [fill](Stream::fill) of `to` with `value`, whose size is 1, 2, 4 or 8 bytes.
+    #[track_caller]
+    pub fn fill<T: Element + NoUninit>(&self, to: &mut Lent<'scope, T>, value: T) -> Event {
+        let (bytes, pattern) = (Region::from(&*to).bytes(), bytemuck::bytes_of(&value));
+        // SAFETY: only this stream's commands reach the slice, and each element becomes a `T`.
+        self.note(unsafe { self.stream.fill(to.start(), bytes, pattern) })
     }
 
     /// As [`Stream::wait_for`].

@@ -24,7 +24,7 @@ use crate::{Batch, Device, Location, Region, Result, Runtime, kernel};
 
 /// A queue of commands for one device. Calls return at once, with an [`Event`].
 ///
-/// After a command fails, the kernels, prefetches and discards behind it are skipped, until
+/// After a command fails, the kernels, copies, prefetches and discards behind it are skipped, until
 /// [`synchronize`](Self::synchronize) has reported the failure. Dropping a stream waits for its
 /// commands, except inside a kernel, and leaves a failure for [`Runtime::synchronize`] to report.
 #[derive(Debug)]

@@ -17,6 +17,9 @@ const WARP: usize = 32;
 
 /// Each kernel's name in PTX, its number of parameters, and its twin.
 pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
+    // The runtime's own.
+    ("uvm_copy", 3, |bus, launch| bus.copy(launch.param(0), launch.param(1), launch.param(2))),
+    ("uvm_fill", 3, fill),
     // The device tests, the conformance suite and the C test.
     ("add", 4, add),
     ("add", 2, add_one_each),
@@ -100,6 +103,13 @@ impl Control {
     fn terminate(&self, bus: &mut Bus, how: u32) -> Result {
         bus.atomic_or(self.0, how).map(drop)
     }
+}
+
+fn fill(bus: &mut Bus, launch: &Launch) -> Result {
+    let [to, word, bytes] = launch.words();
+    let pattern = word.rotate_right(to as u32 % 8 * 8).to_le_bytes();
+    bus.fill(to, &pattern, bytes / 8)?;
+    bus.write(to + bytes / 8 * 8, &pattern[..bytes % 8])
 }
 
 fn add(bus: &mut Bus, launch: &Launch) -> Result {

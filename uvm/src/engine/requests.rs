@@ -218,12 +218,18 @@ impl Piece {
     /// Brings the piece to the host and keeps it there. It waits for any loan of the piece to end.
     #[track_caller]
     pub fn hold(&self) -> Result<Hold> {
+        self.hold_for(ThreadId::current())
+    }
+
+    /// The same, on behalf of `asker`. It fails instead of waiting for a loan that `asker` keeps.
+    #[track_caller]
+    pub fn hold_for(&self, asker: ThreadId) -> Result<Hold> {
         let tracer = self.engine().tracer();
         let _traced = tracer.begin(tracer.caller(), |request, thread, site| {
             let (address, bytes) = (self.addresses().start as u64, self.addresses().len() as u64);
             Event::Hold { request, thread, site, address, bytes }
         });
-        let held = reserve::hold(self.engine().executor()?, self.span(), ThreadId::current());
+        let held = reserve::hold(self.engine().executor()?, self.span(), asker);
         held.map(|ticket| Hold(self.clone(), ticket)).map_err(|error| error.context("hold"))
     }
 
@@ -281,6 +287,19 @@ impl Piece {
             run::park_idle_devices(executor);
         }
         Ok(())
+    }
+
+    /// For each chunk of a managed piece, the locations that can use it without moving it or waiting.
+    /// A lent chunk belongs to its borrower, wherever its bytes are.
+    pub fn whereabouts(&self) -> Result<Vec<Residency>> {
+        self.engine().update(|tables| {
+            let find = |chunk| match tables.reservations.loan_of(chunk) {
+                _ if tables.reservations.is_held(chunk) => tables.chunks.get(chunk).residency(),
+                Some((device, _)) => Residency::NOWHERE.with(device, true),
+                None => tables.chunks.get(chunk).residency(),
+            };
+            self.span().iter().map(find).collect()
+        })
     }
 
     /// The advice on the piece, and where its chunks are.

@@ -1,12 +1,16 @@
-"""Moving data ahead of time."""
+"""Moving and copying data beside the program."""
 
 import time
 from collections.abc import Iterable
 
+import numpy as np
+from numpy.typing import ArrayLike
+
 from . import _native
 from ._array import Array, memory_of
-from ._errors import Error
+from ._errors import Error, ErrorKind
 from ._location import Location, Places
+from ._operand import Operand
 
 
 def _wait_for_end(event: _native.Event) -> None:
@@ -86,6 +90,29 @@ class Stream:
             except Error as error:
                 raise Error(f"prefetch entry {index}: {error}", error.code) from None
         return self._queued(self._native.prefetch_batch(batch))
+
+    def copy(self, destination: object, source: object) -> Event:
+        """Queues a copy between two C-contiguous arrays of the same shape and dtype.
+
+        Each may be a `uvm.Array`, a `uvm.Lent`, an array on the host such as NumPy's, or one on a
+        GPU that has `__cuda_array_interface__`. If the GPU may be using one, the call first waits
+        for the GPU. Leave both alone until the event has ended.
+        """
+        to = Operand.of(destination, self._native, writing=True)
+        from_ = Operand.of(source, self._native, writing=False)
+        if (to.shape, to.dtype) != (from_.shape, from_.dtype):
+            why = f"the source is {from_.shape} {from_.dtype}, the destination {to.shape} {to.dtype}"
+            raise Error(f"copy: {why}", ErrorKind.INVALID_VALUE)
+        return self._queued(self._native.copy((to.address, from_.address, to.nbytes), (to, from_)))
+
+    def fill(self, destination: object, value: ArrayLike) -> Event:
+        """Queues the setting of every element of an array that `copy` takes to `value`."""
+        to = Operand.of(destination, self._native, writing=True)
+        element = np.asarray(value, to.dtype).reshape(()).tobytes()
+        # An element of any size will do if it repeats itself, as zero does.
+        units = (element[:size] for size in (1, 2, 4, 8))
+        pattern = next((u for u in units if u * (len(element) // len(u)) == element), element)
+        return self._queued(self._native.fill((to.address, to.nbytes), pattern, to))
 
     def wait_for(self, event: Event) -> Event:
         """Makes the commands queued from now on wait for `event`, which may be any stream's."""

@@ -218,7 +218,9 @@ entry_points! { Context:
         // SAFETY: the caller passes a place of the attribute's type.
         unsafe { describe(attribute, address, Some(mapping), value) }
     }
+}
 
+entry_points! { Driver:
     fn cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const *mut c_void, address: usize) {
         let table = table::lock();
         let mapping = table.find(address).map(Arc::as_ref);

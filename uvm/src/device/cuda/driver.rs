@@ -130,6 +130,12 @@ impl Context {
         status
     }
 
+    /// Waits for everything queued on the GPU, which is `doing` something.
+    pub fn synchronize(&self, doing: &str) -> Result<()> {
+        // SAFETY: the call takes no arguments.
+        self.call(doing, || unsafe { cu::cuCtxSynchronize() })
+    }
+
     /// Waits until a kernel may be launched: outside any [`Pause`].
     pub fn run(&'static self) -> Running {
         mem::forget(self.kernels.read());

@@ -1,0 +1,47 @@
+// The kernels behind Stream::copy and Stream::fill. Any grid of at least 16 threads works.
+// scripts/ptx compiles this file.
+
+typedef unsigned long long u64;
+
+__device__ u64 rank() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+__device__ u64 threads() { return (u64)gridDim.x * blockDim.x; }
+
+// A range as the bytes before its first aligned Word, its whole Words, and the bytes after them.
+template <typename Word> struct Parts {
+    u64 head, words, tail;
+
+    __device__ Parts(char *start, u64 bytes) {
+        head = min(bytes, -(u64)start % sizeof(Word));
+        words = (bytes - head) / sizeof(Word);
+        tail = head + words * sizeof(Word);
+    }
+};
+
+template <typename Word> __device__ void copy(char *to, const char *from, u64 bytes) {
+    Parts<Word> parts(to, bytes);
+#pragma unroll 1
+    for (u64 i = rank(); i < parts.words; i += threads())
+        ((Word *)(to + parts.head))[i] = ((const Word *)(from + parts.head))[i];
+    if (rank() < parts.head) to[rank()] = from[rank()];
+    if (parts.tail + rank() < bytes) to[parts.tail + rank()] = from[parts.tail + rank()];
+}
+
+extern "C" __global__ void uvm_copy(char *to, const char *from, u64 bytes) {
+    u64 skew = (u64)to ^ (u64)from;
+    if (skew % 16 == 0)
+        copy<ulonglong2>(to, from, bytes);
+    else if (skew % 4 == 0)
+        copy<unsigned>(to, from, bytes);
+    else
+        copy<char>(to, from, bytes);
+}
+
+// The byte at each address a becomes byte a % 8 of `word`.
+extern "C" __global__ void uvm_fill(char *to, u64 word, u64 bytes) {
+    Parts<ulonglong2> parts(to, bytes);
+#pragma unroll 1
+    for (u64 i = rank(); i < parts.words; i += threads())
+        ((ulonglong2 *)(to + parts.head))[i] = make_ulonglong2(word, word);
+    if (rank() < parts.head) to[rank()] = word >> (u64)(to + rank()) % 8 * 8;
+    if (parts.tail + rank() < bytes) to[parts.tail + rank()] = word >> rank() % 8 * 8;
+}
