@@ -31,6 +31,13 @@ fn a_gpu_is_measured_on_memory_that_stays_on_the_host() {
 }
 
 #[test]
+fn small_blocks_take_little_more_memory_than_they_hold() {
+    let rows = rows("small-allocations small-allocations-memory", "threads");
+    assert_eq!(rows[0]["target"], json!({ "at_most": 10.0 }));
+    assert_eq!(rows[1]["met"], true, "{}", rows[1]);
+}
+
+#[test]
 fn a_case_for_a_gpu_is_refused_on_threads() {
     let output = uvm("bench ping-pong").output().unwrap();
     let message = String::from_utf8_lossy(&output.stderr);

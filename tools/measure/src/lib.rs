@@ -12,6 +12,7 @@ mod migration;
 mod rig;
 mod row;
 mod scale;
+mod small;
 mod textbook;
 mod threads;
 
@@ -82,6 +83,8 @@ pub const CASES: &[Case] = {
         case("oversubscribed-launch", Absent, AtMost(1.15), in_place::launch),
         case("in-place-read", Absent, AtLeast(0.95), in_place::read),
         case("ping-pong", Absent, AtMost(5.0), in_place::ping_pong),
+        case("small-allocations", AtMost(10.0), AtMost(10.0), small::time_taken),
+        case("small-allocations-memory", AtMost(2.0), AtMost(2.0), small::memory_taken),
         case("allocate-all", AtMost(1.0), Absent, scale::allocate_all),
         case("tenfold", AtMost(1.25), AtMost(1.25), scale::tenfold),
     ]
