@@ -238,3 +238,24 @@ fn the_environment_sets_up_the_card_and_its_failures() {
         assert_eq!(build().unwrap().device(0).unwrap().capacity(), 16 << 20);
     });
 }
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_runtime_that_ends_beside_anothers_kernel_leaves_nothing_pinned() {
+    simulated(|driver| {
+        let [ending, busy] = [(); 2].map(|()| Kit::new(DeviceKind::Cuda, 2));
+        let (x, flags) = (ending.numbered(6), busy.flags());
+        ending.add(&x, 1).wait().unwrap();
+        // While this runs, the chunks that were reached in place cannot be given back.
+        let running = busy.linger(Launch::new().only_named(), &flags);
+        drop(x);
+        let dropping = thread::spawn(move || drop(ending));
+        flags[1].store(1, Relaxed);
+        running.wait().unwrap();
+        dropping.join().unwrap();
+        // If some frames stay pinned, the child's watchdog ends this.
+        while driver.bytes_registered() >= CHUNK_SIZE {
+            thread::sleep(Duration::from_millis(1));
+        }
+    });
+}

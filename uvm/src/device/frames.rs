@@ -32,6 +32,10 @@ pub(crate) trait Pinner: Debug + Send + Sync {
     /// Waits until that disturbs no running work, and then unpins and returns some of the frames
     /// that `next` gives.
     fn unpin_some(&self, next: &dyn Fn() -> Option<Frame>) -> Vec<Frame>;
+
+    /// Unpins every frame at its home, free or not. A pin that outlived its home would make the
+    /// device copy dead pages for whichever pool had those addresses next.
+    fn unpin_all(&self);
 }
 
 #[derive(Debug)]
@@ -96,17 +100,18 @@ impl Frames {
     pub(crate) fn pinned_by(mut self, pinner: Arc<dyn Pinner>) -> Result<Self> {
         let (bell, rings) = channel::bounded(1);
         let (free, unpinner) = (Arc::clone(&self.free), Arc::clone(&pinner));
-        // Spare frames stay usable until the moment that they can be unpinned.
-        let trim = move |reserve| {
-            while free.lock().has_spare(reserve) {
-                let unpinned = unpinner.unpin_some(&|| free.lock().pop_spare(reserve, |_| true));
-                unpinned.into_iter().for_each(|frame| cool(&free, frame));
-            }
-        };
         // It ends after the pool is dropped, and keeps the segments until they are all unpinned.
         spawn("uvm-unpin", move || {
+            let trim = |reserve| {
+                // Spare frames stay usable until the moment that they can be unpinned.
+                let next = || free.lock().pop_spare(reserve, |_| true);
+                while free.lock().has_spare(reserve) {
+                    unpinner.unpin_some(&next).into_iter().for_each(|frame| cool(&free, frame));
+                }
+            };
             rings.iter().for_each(|()| trim(self.reserve));
             trim(0);
+            unpinner.unpin_all();
         })?;
         self.pinner = Some((pinner, bell));
         Ok(self)

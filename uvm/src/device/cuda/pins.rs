@@ -6,6 +6,7 @@
 //! pinned in both places counts once.
 
 use std::collections::{BTreeMap, HashSet};
+use std::mem::take;
 use std::ops::Range;
 use std::time::Duration;
 
@@ -218,6 +219,19 @@ impl Pinner for Pins {
             .take(BATCH)
             .inspect(|&frame| self.unpin_home(frame, &pause))
             .collect()
+    }
+
+    fn unpin_all(&self) {
+        let mut state = self.state.lock();
+        let State { homes, anchored, .. } = &mut *state;
+        let at_home = anchored.iter_mut().filter_map(|(&frame, too)| take(too).then_some(frame));
+        let frames: Vec<Frame> = at_home.chain(homes.drain()).collect();
+        drop(state);
+        if let Some(pause) = (!frames.is_empty()).then(|| self.context.lull()) {
+            for frame in frames {
+                self.context.unpin(Span::from(frame.home()).addresses(), &pause);
+            }
+        }
     }
 }
 
