@@ -5,7 +5,7 @@
 TESTS += test-sim test-gpu-if-present
 
 GPU_TESTS := --test bench --test conformance --test devices --test demo --test doctor \
-  --test manual --test reliability --test teams
+  --test exec --test manual --test reliability --test teams
 SIMULATED := CARGO='$(CARGO)' tests/sim-cuda/run
 
 # The simulated driver cannot run what NVRTC compiles, so such tests have `nvrtc` in their names.
@@ -19,6 +19,7 @@ test-sim: libclang
 test-gpu: libclang
 	$(CARGO) test --locked $(GPU_TESTS) -- --ignored --skip simulated
 	$(CARGO) test --locked --test trace -- --ignored a_gpu
+	runtime/exec/tests/run $(TARGET)/debug/uvm
 
 test-gpu-if-present:
 	@if nvidia-smi -L >/dev/null 2>&1; then $(MAKE) test-gpu; \

@@ -14,7 +14,7 @@ use crate::{CudaDevice, DeviceConfig, Eviction, Mover, Result, Runtime, ThreadDe
 /// without rebuilding it.
 #[derive(Debug, Default)]
 #[must_use]
-pub struct Builder(Config);
+pub struct Builder(pub(crate) Config);
 
 impl Builder {
     /// Adds a device. Devices are numbered from 0 in the order that they are added.

@@ -37,7 +37,11 @@ impl Child {
     #[expect(clippy::new_without_default, reason = "it depends on the calling thread")]
     pub fn new() -> Self {
         // This path works even for a user who cannot enter the build directory.
-        let mut command = Command::new("/proc/self/exe");
+        Self::with(Command::new("/proc/self/exe"))
+    }
+
+    /// A child that `command` starts, when it is given the test program's arguments.
+    pub fn with(mut command: Command) -> Self {
         let test = thread::current().name().expect("tests' threads are named").to_owned();
         command
             .args([&test, "--exact", "--nocapture", "--include-ignored"])
@@ -89,10 +93,16 @@ impl Child {
 
     /// Calls `body` in the child, and fails unless it returns there.
     pub fn check(self, body: impl FnOnce()) {
+        self.output(body);
+    }
+
+    /// The same, and returns what the child wrote.
+    pub fn output(self, body: impl FnOnce()) -> String {
         let Ended { status, output } = self.run(body);
         assert!(
             status.success() && output.contains(MARK),
             "the child ended with {status}:\n{output}"
         );
+        output
     }
 }

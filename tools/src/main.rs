@@ -1,8 +1,10 @@
 //! The `uvm` command.
 
 mod bench;
+mod child;
 mod demo;
 mod doctor;
+mod exec;
 mod options;
 mod output;
 mod report;
@@ -20,6 +22,8 @@ use uvm_runtime::internal;
 #[derive(Debug, Parser)]
 #[command(name = "uvm", version)]
 enum Command {
+    /// Run an unmodified CUDA program past the GPU's memory
+    Exec(exec::Args),
     /// Run a workload that checks its own answer, and show how it paged
     Demo(demo::Args),
     /// Check what this machine allows
@@ -38,6 +42,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let outcome = match Command::parse() {
+        Command::Exec(args) => exec::run(&args),
         Command::Demo(args) => demo::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Bench(args) => bench::run(&args),

@@ -4,21 +4,19 @@
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::io;
-use std::os::fd::AsFd;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitCode, ExitStatus, Stdio};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
-use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::prctl;
-use nix::sys::signal::{self, SigHandler, SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::{Pid, getpgid, getpgrp, getpid, getppid};
+use nix::sys::signal::{self, Signal};
+use nix::unistd::{Pid, getpid};
 use uvm_runtime::internal;
 use uvm_runtime::team::job::{Job, MAX_PES, Standing};
+
+use crate::child::{self, Received, STOPPING, Signals, code};
 
 /// How long PEs have to end by themselves before they are killed.
 const GRACE: Duration = Duration::from_secs(2);
@@ -42,32 +40,14 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         .try_for_each(|pe| launcher.start(&args.command, pe))
         .and_then(|()| launcher.supervise());
     if status.is_err() {
-        launcher.stop(Some(Request::TERMINATE))?;
+        launcher.stop(Some(Received::TERMINATE))?;
     }
     status.map(ExitCode::from)
 }
 
-/// A signal that asks the job to stop.
-#[derive(Clone, Copy)]
-struct Request {
-    signal: Signal,
-    /// Whether it was typed at the terminal, which sends it to our whole process group.
-    typed: bool,
-}
-
-impl Request {
-    const TERMINATE: Self = Self { signal: Signal::SIGTERM, typed: false };
-
-    fn pass_to(self, child: Pid) {
-        if !self.typed || getpgid(Some(child)) != Ok(getpgrp()) {
-            _ = signal::kill(child, self.signal);
-        }
-    }
-}
-
 struct Launcher {
     job: Job,
-    signals: SignalFd,
+    signals: Signals,
     /// Each PE's process, and how it ended.
     pes: Vec<(Pid, Option<ExitStatus>)>,
     /// The children that this process had before it became `uvm run`. They are no part of the job.
@@ -80,30 +60,16 @@ impl Launcher {
     fn new(pes: usize) -> anyhow::Result<Self> {
         // Whatever the PEs leave behind becomes our child, so that it can be found and stopped.
         prctl::set_child_subreaper(true)?;
-        // SAFETY: this installs no handler. If the signal were ignored, statuses would be lost.
-        unsafe { signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-        let mut watched = SigSet::from(Signal::SIGCHLD);
-        let stopping = [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM];
-        watched.extend(stopping.into_iter().filter(|&signal| !is_ignored(signal)));
-        watched.thread_block()?;
-        let signals =
-            SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC | SfdFlags::SFD_NONBLOCK)?;
+        let signals = Signals::watch(STOPPING.into_iter().filter(|&signal| !is_ignored(signal)))?;
         let (inherited, asked) = (children(), HashSet::new());
         Ok(Self { job: Job::new(pes)?, signals, pes: Vec::new(), inherited, asked })
     }
 
     fn start(&mut self, words: &[OsString], pe: usize) -> anyhow::Result<()> {
-        let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).stdin(if pe == 0 { Stdio::inherit() } else { Stdio::null() });
+        let mut command = child::command(words);
+        command.stdin(if pe == 0 { Stdio::inherit() } else { Stdio::null() });
         self.job.enlist(&mut command, pe);
-        let launcher = getpid();
-        let prepare = move || {
-            SigSet::empty().thread_set_mask()?;
-            prctl::set_pdeathsig(Signal::SIGKILL)?;
-            if getppid() == launcher { Ok(()) } else { Err(io::ErrorKind::NotFound.into()) }
-        };
-        // SAFETY: it only makes system calls, which are allowed between fork and exec.
-        let child = unsafe { command.pre_exec(prepare) }.spawn();
+        let child = self.signals.spawn(&mut command);
         let child = child.with_context(|| format!("cannot start {:?}", words[0]))?;
         self.pes.push((Pid::from_raw(child.id() as i32), None));
         Ok(())
@@ -114,7 +80,7 @@ impl Launcher {
         loop {
             self.reap();
             // A Ctrl-C reaches the PEs too, and is not their failure.
-            if let Some(request) = self.interruption()? {
+            if let Some(&request) = self.signals.take()?.first() {
                 self.stop(Some(request))?;
                 return Ok(128 + request.signal as u8);
             }
@@ -143,16 +109,16 @@ impl Launcher {
                     "PE {pe} {}{missed}, so the job stops",
                     describe(status)
                 ));
-                return self.stop(Some(Request::TERMINATE)).map(|()| code(status).max(1));
+                return self.stop(Some(Received::TERMINATE)).map(|()| code(status).max(1));
             }
             if self.pes.iter().all(|(_, status)| status.is_some()) {
                 let Some((pe, status)) = self.ended().find(|(_, status)| !status.success()) else {
                     return Ok(0);
                 };
                 internal::warn(format_args!("PE {pe} {}", describe(status)));
-                return self.stop(Some(Request::TERMINATE)).map(|()| code(status));
+                return self.stop(Some(Received::TERMINATE)).map(|()| code(status));
             }
-            self.sleep()?;
+            self.signals.wait(TICK)?;
         }
     }
 
@@ -170,7 +136,7 @@ impl Launcher {
     }
 
     /// Ends the PEs and all that they started. They get `request`, or without one are told to exit.
-    fn stop(&mut self, request: Option<Request>) -> anyhow::Result<()> {
+    fn stop(&mut self, request: Option<Received>) -> anyhow::Result<()> {
         if request.is_none() {
             self.job.dismiss();
         }
@@ -192,8 +158,8 @@ impl Launcher {
                     request.pass_to(child);
                 }
             }
-            self.sleep()?;
-            self.interruption()?;
+            self.signals.wait(TICK)?;
+            self.signals.take()?;
         }
     }
 
@@ -208,25 +174,6 @@ impl Launcher {
             if let Some(pe) = self.pes.iter_mut().find(|pe| **pe == (child, None)) {
                 pe.1 = Some(ExitStatus::from_raw(raw));
             }
-        }
-    }
-
-    /// Takes the signals that have arrived, and returns one that asks us to stop.
-    fn interruption(&mut self) -> anyhow::Result<Option<Request>> {
-        let mut request = None;
-        while let Some(info) = self.signals.read_signal()? {
-            let signal = Signal::try_from(info.ssi_signo as i32)?;
-            // A hang-up comes from the kernel too, but may go to the session's leader alone.
-            let typed = info.ssi_code == libc::SI_KERNEL && signal != Signal::SIGHUP;
-            request = request.or((signal != Signal::SIGCHLD).then_some(Request { signal, typed }));
-        }
-        Ok(request)
-    }
-
-    fn sleep(&self) -> anyhow::Result<()> {
-        match poll(&mut [PollFd::new(self.signals.as_fd(), PollFlags::POLLIN)], TICK) {
-            Ok(_) | Err(nix::Error::EINTR) => Ok(()),
-            Err(errno) => Err(errno.into()),
         }
     }
 }
@@ -257,9 +204,4 @@ fn describe(status: ExitStatus) -> String {
         Some((number, _)) => format!("was killed by signal {number}"),
         None => format!("exited with status {}", code(status)),
     }
-}
-
-/// The status as a shell reports it.
-fn code(status: ExitStatus) -> u8 {
-    status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
 }

@@ -148,11 +148,32 @@ pub struct Config {
     pub base: Option<usize>,
     pub span: Option<usize>,
     pub trace: Option<PathBuf>,
+    /// True for the engine of `uvm exec`. The variables for sizes and addresses are then left to a
+    /// runtime that the program may build itself.
+    pub guest: bool,
 }
 
 impl Config {
     /// Lets the `UVM_*` variables override what the program chose.
     pub(crate) fn apply_environment(&mut self) -> Result<()> {
+        if !self.guest {
+            self.apply_layout()?;
+        }
+        if let Some(eviction) = setting("UVM_EVICTION", str::parse)? {
+            (self.eviction, self.custom_eviction) = (eviction, None);
+        }
+        self.read_ahead = setting("UVM_READ_AHEAD", parse_count)?.or(self.read_ahead);
+        self.thrash_guard = setting("UVM_THRASH_GUARD", parse_switch)?.or(self.thrash_guard);
+        self.user_mode_only =
+            setting("UVM_USER_MODE_ONLY", parse_switch)?.unwrap_or(self.user_mode_only);
+        if setting("UVM_TRACE", |_| Ok(()))?.is_some() {
+            // A path need not be text.
+            self.trace = std::env::var_os("UVM_TRACE").map(PathBuf::from);
+        }
+        Ok(())
+    }
+
+    fn apply_layout(&mut self) -> Result<()> {
         let capacity = setting("UVM_DEVICE_MEMORY", parse_capacity)?;
         let check = setting("UVM_CHECK", parse_switch)?;
         for device in &mut self.devices {
@@ -166,20 +187,9 @@ impl Config {
                 }
             }
         }
-        if let Some(eviction) = setting("UVM_EVICTION", str::parse)? {
-            (self.eviction, self.custom_eviction) = (eviction, None);
-        }
-        self.read_ahead = setting("UVM_READ_AHEAD", parse_count)?.or(self.read_ahead);
-        self.thrash_guard = setting("UVM_THRASH_GUARD", parse_switch)?.or(self.thrash_guard);
         self.mover = setting("UVM_MOVER", str::parse)?.or(self.mover);
         self.base = setting("UVM_BASE", parse_address)?.or(self.base);
         self.span = setting("UVM_SPAN", parse_address)?.or(self.span);
-        self.user_mode_only =
-            setting("UVM_USER_MODE_ONLY", parse_switch)?.unwrap_or(self.user_mode_only);
-        if setting("UVM_TRACE", |_| Ok(()))?.is_some() {
-            // A path need not be text.
-            self.trace = std::env::var_os("UVM_TRACE").map(PathBuf::from);
-        }
         Ok(())
     }
 }

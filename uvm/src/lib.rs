@@ -23,6 +23,7 @@
 //! | job | One call's work on chunks. It has a *leg* for each aim, and copies in *waves* |
 //! | window | The chunks that one fault brings |
 //! | head start | The moment after a fault in which nothing takes its chunks away again |
+//! | plain memory | What `uvm exec` serves for `cuMemAlloc`. Only the GPU reaches it: see [`plain`] |
 //! | pause | A time in which none of uvm's kernels runs on a GPU |
 //!
 //! # Invariants
@@ -44,7 +45,8 @@
 //!
 //! Under an engine's lock, code takes only a pool's free list or a policy's mailbox, one at a time.
 //! No system call, driver call, copy or policy runs under it. A pause may be taken before the locks
-//! of a GPU's pins, and no lock is held while taking the engine's, except a checked GPU's extents.
+//! of a GPU's pins, and no lock is held while taking the engine's, except a checked GPU's extents
+//! and the lock of plain memory.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uvm runs on 64-bit Linux only");
@@ -75,6 +77,7 @@ pub use chunk::{Access, CHUNK_SIZE, Chunk, Location, Span};
 pub use config::{Config, CudaDevice, DeviceConfig, Eviction, ThreadDevice, parse_switch, setting};
 pub use device::{DeviceInfo, DeviceKind};
 pub use element::{AtomicElement, Element};
+pub use engine::plain;
 pub use engine::{Allocation, Borrower, Engine, Hold, Loan, Piece, Placement, Prefetch, Run};
 pub use error::{Error, ErrorKind, Result};
 pub use journal::Counters;
@@ -87,7 +90,6 @@ pub use sys::thread::{ThreadId, forked, spawn};
 
 /// The CUDA driver, for `uvm-runtime`'s launches.
 pub mod cuda {
-    pub use cudarc::driver::sys;
-
     pub use crate::device::cuda::driver::{Context, Marker, Pause, Running, Stream, check};
+    pub use crate::device::cuda::sys;
 }

@@ -44,6 +44,27 @@ impl Kernels {
         let first = LOADED.lock().entry(context.ordinal()).or_insert(kernels.clone()).clone();
         Ok(first)
     }
+
+    /// # Safety
+    ///
+    /// As [`Operation::queue`].
+    unsafe fn queue(&self, operation: Operation, stream: cu::CUstream) -> Result<()> {
+        const THREADS: u32 = 256;
+        const MOST_BLOCKS: usize = 4096;
+        let (kernel, mut values) = match operation {
+            Operation::Copy { to, from, bytes } => (&self.copy, [to, from, bytes]),
+            Operation::Fill { to, word, bytes } => {
+                (&self.fill, [to, usize::from_le_bytes(word), bytes])
+            }
+        };
+        let blocks = values[2].div_ceil(16 * THREADS as usize).clamp(1, MOST_BLOCKS) as u32;
+        let mut params = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
+        let (params, extra) = (params.as_mut_ptr(), ptr::null_mut());
+        // SAFETY: both kernels take these three parameters, and the caller vouches for the rest.
+        kernel.context().call("starting on the GPU", || unsafe {
+            cu::cuLaunchKernel(kernel.raw(), blocks, 1, 1, THREADS, 1, 1, 0, stream, params, extra)
+        })
+    }
 }
 
 impl Copier {
@@ -89,38 +110,42 @@ impl Copier {
         Ok(*self.bounce.insert(start.expose_provenance()))
     }
 
-    /// Copies `bytes` bytes, and waits for that.
+    /// Does `operation`, and waits for that.
     ///
     /// # Safety
     ///
-    /// The GPU may write the first range and read the second until this returns.
-    pub(crate) unsafe fn copy(&self, to: usize, from: usize, bytes: usize) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.run(&self.kernels.copy, to, from as u64, bytes) }
-    }
-
-    /// Sets the byte at each address `a` of a range to `word[a % 8]`, and waits for that.
-    ///
-    /// # Safety
-    ///
-    /// The GPU may write the range until this returns.
-    pub(crate) unsafe fn fill(&self, to: usize, word: [u8; 8], bytes: usize) -> Result<()> {
-        // SAFETY: passed on to the caller.
-        unsafe { self.run(&self.kernels.fill, to, u64::from_le_bytes(word), bytes) }
-    }
-
-    unsafe fn run(&self, kernel: &Function, to: usize, source: u64, bytes: usize) -> Result<()> {
-        const THREADS: u32 = 256;
-        const MOST_BLOCKS: usize = 4096;
-        let blocks = bytes.div_ceil(16 * THREADS as usize).clamp(1, MOST_BLOCKS) as u32;
-        let mut values = [to as u64, source, bytes as u64];
-        let mut params = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
-        let (params, stream, extra) = (params.as_mut_ptr(), self.stream.raw(), ptr::null_mut());
-        let _running = kernel.context().run();
-        // SAFETY: both kernels take these three parameters, and the caller vouches for the ranges.
-        let started = kernel.context().call("starting on the GPU", || unsafe {
-            cu::cuLaunchKernel(kernel.raw(), blocks, 1, 1, THREADS, 1, 1, 0, stream, params, extra)
-        });
+    /// The GPU may use its ranges until this returns.
+    pub(crate) unsafe fn run(&self, operation: Operation) -> Result<()> {
+        let _running = self.kernels.copy.context().run();
+        // SAFETY: passed on to the caller, and the stream is this copier's.
+        let started = unsafe { self.kernels.queue(operation, self.stream.raw()) };
         started.and(self.stream.synchronize("running on the GPU"))
+    }
+}
+
+/// A copy or a fill, by its addresses.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs, reason = "the fields say what they are")]
+pub enum Operation {
+    /// The ranges do not overlap.
+    Copy { to: usize, from: usize, bytes: usize },
+    /// Sets the byte at each address `a` to `word[a % 8]`.
+    Fill { to: usize, word: [u8; 8], bytes: usize },
+}
+
+impl Operation {
+    /// The word of a fill that puts copies of `pattern`, whose length divides 8, at `to`.
+    pub fn word(to: usize, pattern: &[u8]) -> [u8; 8] {
+        std::array::from_fn(|at| pattern[at.wrapping_sub(to) % pattern.len()])
+    }
+
+    /// Queues it on one of the program's own streams.
+    ///
+    /// # Safety
+    ///
+    /// `stream` is a live stream of `gpu`, which may use the ranges until it has done the work.
+    pub unsafe fn queue(self, gpu: &'static Context, stream: cu::CUstream) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        unsafe { Kernels::get(gpu)?.queue(self, stream) }
     }
 }

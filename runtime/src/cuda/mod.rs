@@ -24,7 +24,7 @@
 
 #![allow(unsafe_code)]
 
-mod copier;
+pub(crate) mod copier;
 mod foreign;
 mod gpu_stream;
 mod in_order;
@@ -33,7 +33,7 @@ mod module;
 mod nvrtc;
 mod pointer;
 
-pub(crate) use copier::Copier;
+pub(crate) use copier::{Copier, Operation};
 pub(crate) use gpu_stream::GpuStream;
 pub(crate) use launch::GpuKernel;
 pub use launch::{Geometry, Params};

@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use crate::{CHUNK_SIZE, KIB};
 
 /// The largest request that shares a chunk.
-pub(crate) const LARGEST: usize = CHUNK_SIZE / 2;
+pub const LARGEST: usize = CHUNK_SIZE / 2;
 
 const PAGES: u32 = u32::BITS;
 const PAGE: usize = CHUNK_SIZE / PAGES as usize;
@@ -96,7 +96,7 @@ impl Slab {
 
 /// The blocks in a set of chunks.
 #[derive(Debug, Default)]
-pub(super) struct Blocks {
+pub struct Blocks {
     chunks: FxHashMap<usize, Pages>,
     /// Every chunk, after the length of its longest run of unused pages.
     by_room: BTreeSet<(u32, usize)>,
@@ -107,13 +107,13 @@ pub(super) struct Blocks {
 
 impl Blocks {
     /// Adds the empty chunk that starts at `chunk`.
-    pub(super) fn add_chunk(&mut self, chunk: usize) {
+    pub fn add_chunk(&mut self, chunk: usize) {
         self.chunks.insert(chunk, Pages::default());
         self.by_room.insert((PAGES, chunk));
     }
 
     /// Takes a block for at most [`LARGEST`] bytes, or returns none if that needs another chunk.
-    pub(super) fn take(&mut self, bytes: usize) -> Option<usize> {
+    pub fn take(&mut self, bytes: usize) -> Option<usize> {
         let size = block_size(bytes);
         let start = match self.open.get(&size).and_then(BTreeSet::first) {
             Some(&start) => start,
@@ -145,7 +145,7 @@ impl Blocks {
     /// Makes the taken block at `block` available. If that leaves two chunks empty, one stays as a
     /// spare, and the other is removed and returned.
     #[must_use]
-    pub(super) fn release(&mut self, block: usize) -> Option<usize> {
+    pub fn release(&mut self, block: usize) -> Option<usize> {
         let slab = self.slab(block).expect("the block is taken");
         let index = slab.index(block);
         let row = &mut slab.rows[index / 64];

@@ -12,7 +12,7 @@
 
 #![allow(unsafe_code)]
 
-mod blocks;
+pub(crate) mod blocks;
 mod segments;
 
 use std::collections::{BTreeSet, VecDeque};

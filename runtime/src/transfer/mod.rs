@@ -9,14 +9,15 @@
 
 mod end;
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::ptr;
+use std::{ptr, slice};
 
 use uvm::cuda::Context;
 use uvm::{Engine, ThreadId, fail, trace};
 
 use self::end::{End, Part};
-use crate::cuda::Copier;
+use crate::cuda::{Copier, Operation};
 use crate::stream::{Uses, Work};
 use crate::{Access, Device, ErrorKind, Event, Location, MIB, Region, Result, Stream};
 
@@ -76,7 +77,7 @@ impl Stream {
         if !bytes.is_multiple_of(length) {
             fail!(InvalidValue, "fill: size {bytes} is not a multiple of the pattern's, {length}");
         }
-        let word = std::array::from_fn(|at| pattern[at.wrapping_sub(to.addr()) % length]);
+        let word = Operation::word(to.addr(), pattern);
         let to = self.end("fill", region)?;
         // SAFETY: passed on to the caller.
         Ok(self.transfer("fill", &[region], move |job| unsafe { job.fill(&to, word, bytes) }))
@@ -169,7 +170,10 @@ impl Job {
             let part = survey.part(self, survey.bytes(), self.device.location(), Access::Write)?;
             // SAFETY: whoever fills the part reaches it, and the caller vouches for it.
             self.keep(&[&part], || unsafe {
-                fill(part.exclusive_gpu(), part.address, word, part.bytes)
+                perform(
+                    part.exclusive_gpu(),
+                    Operation::Fill { to: part.address, word, bytes: part.bytes },
+                )
             })?;
             Ok(part.bytes)
         })
@@ -212,45 +216,38 @@ fn in_steps(bytes: usize, step: impl Fn(Range<usize>) -> Result<usize>) -> Resul
     Ok(())
 }
 
-/// Copies with `gpu`, or else with the CPU.
+/// Does `operation` with `gpu`, or else with the CPU.
 ///
 /// # Safety
 ///
-/// That processor may write the first range and read the second, and they do not overlap.
-unsafe fn copy(gpu: Option<&'static Context>, to: usize, from: usize, bytes: usize) -> Result<()> {
-    if let Some(gpu) = gpu {
-        // SAFETY: passed on to the caller.
-        return Copier::with(gpu, |copier| unsafe { copier.copy(to, from, bytes) });
+/// That processor may use its ranges.
+unsafe fn perform(gpu: Option<&'static Context>, operation: Operation) -> Result<()> {
+    let pointer = ptr::with_exposed_provenance_mut::<u8>;
+    // SAFETY: every access lies within the ranges, which the caller vouches for.
+    unsafe {
+        match (gpu, operation) {
+            (Some(gpu), _) => return Copier::with(gpu, |copier| copier.run(operation)),
+            (None, Operation::Copy { to, from, bytes }) => {
+                pointer(to).copy_from_nonoverlapping(pointer(from), bytes);
+            }
+            (None, Operation::Fill { to, word, bytes }) => {
+                let (head, words, tail) =
+                    slice::from_raw_parts_mut(pointer(to).cast::<MaybeUninit<u8>>(), bytes)
+                        .align_to_mut::<MaybeUninit<u64>>();
+                words.fill(MaybeUninit::new(u64::from_ne_bytes(word)));
+                for byte in head.iter_mut().chain(tail) {
+                    *byte = MaybeUninit::new(word[ptr::from_mut(byte).addr() % 8]);
+                }
+            }
+        }
     }
-    let (to, from) =
-        (ptr::with_exposed_provenance_mut::<u8>(to), ptr::with_exposed_provenance(from));
-    // SAFETY: passed on to the caller.
-    unsafe { to.copy_from_nonoverlapping(from, bytes) };
     Ok(())
 }
 
-/// Sets the byte at each address `a` of a range to `word[a % 8]`, with `gpu` or else with the CPU.
-///
 /// # Safety
 ///
-/// That processor may write the range.
-unsafe fn fill(
-    gpu: Option<&'static Context>,
-    to: usize,
-    word: [u8; 8],
-    bytes: usize,
-) -> Result<()> {
-    if let Some(gpu) = gpu {
-        // SAFETY: passed on to the caller.
-        return Copier::with(gpu, |copier| unsafe { copier.fill(to, word, bytes) });
-    }
-    let head = bytes.min(to.wrapping_neg() % 8);
-    let tail = bytes - (bytes - head) % 8;
-    let start = ptr::with_exposed_provenance_mut::<u8>(to);
-    // SAFETY: every write lies within the range, which the caller vouches for.
-    unsafe {
-        (head..tail).step_by(8).for_each(|at| start.add(at).cast::<[u8; 8]>().write(word));
-        (0..head).chain(tail..bytes).for_each(|at| start.add(at).write(word[(to + at) % 8]));
-    }
-    Ok(())
+/// As [`perform`].
+unsafe fn copy(gpu: Option<&'static Context>, to: usize, from: usize, bytes: usize) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    unsafe { perform(gpu, Operation::Copy { to, from, bytes }) }
 }

@@ -76,6 +76,8 @@ pub(crate) const STATUSES: &[(Status, &CStr)] = &[
     (Status::CUDA_ERROR_MISALIGNED_ADDRESS, c"misaligned address"),
     (Status::CUDA_ERROR_LAUNCH_FAILED, c"unspecified launch failure"),
     (Status::CUDA_ERROR_NOT_SUPPORTED, c"operation not supported"),
+    (Status::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, c"operation not permitted when capturing"),
+    (Status::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, c"the capture has been invalidated"),
     (Status::CUDA_ERROR_UNKNOWN, c"unknown error"),
 ];
 

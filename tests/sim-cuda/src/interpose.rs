@@ -3,7 +3,7 @@
 //! `mremap` and `syscall` are variadic in C. Linux on x86-64 and on Arm passes variadic integers
 //! like any others, so they are defined here with their longest lists of arguments.
 
-use std::ffi::{c_int, c_long};
+use std::ffi::{CString, c_char, c_int, c_long, c_void};
 use std::mem::MaybeUninit;
 
 use syscalls::Errno;
@@ -11,19 +11,34 @@ use syscalls::Errno;
 use crate::os::PAGE;
 use crate::pages;
 
+fn library_of(address: *const c_void) -> libc::Dl_info {
+    let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
+    // SAFETY: the call only writes `info`, of which all zeros is a valid value too.
+    unsafe {
+        libc::dladdr(address, info.as_mut_ptr());
+        info.assume_init()
+    }
+}
+
 /// Whether the program's calls come here, as they do if the library was preloaded.
 pub(crate) fn is_active() -> bool {
-    let library_of = |address| {
-        let mut info = MaybeUninit::<libc::Dl_info>::zeroed();
-        // SAFETY: the call only writes `info`, of which all zeros is a valid value too.
-        unsafe {
-            libc::dladdr(address, info.as_mut_ptr());
-            info.assume_init().dli_fbase
-        }
-    };
     // SAFETY: the name is a C string.
     let found = unsafe { libc::dlsym(libc::RTLD_DEFAULT, c"mremap".as_ptr()) };
-    library_of(found) == library_of(is_active as *const _)
+    library_of(found).dli_fbase == library_of(is_active as *const _).dli_fbase
+}
+
+/// This library's own definition of `symbol`, whatever else has been preloaded.
+pub(crate) fn own_symbol(symbol: &str) -> Option<usize> {
+    let (path, symbol) = (library_of(is_active as *const _).dli_fname, CString::new(symbol).ok()?);
+    // SAFETY: the library is loaded already, and `dlsym` has that signature in every version.
+    let found = unsafe {
+        type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+        let version = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
+        let dlsym = libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), version.as_ptr());
+        let dlsym = std::mem::transmute::<*mut c_void, Dlsym>(dlsym);
+        dlsym(libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD), symbol.as_ptr())
+    };
+    (!found.is_null()).then(|| found.expose_provenance())
 }
 
 /// # Safety

@@ -16,6 +16,7 @@
 
 mod api;
 mod bus;
+mod capture;
 mod control;
 mod driver;
 mod interpose;

@@ -75,6 +75,14 @@ impl Stream {
         self.push(Some(Box::new(|| work(&mut Bus::new(footprint)))))
     }
 
+    /// Queues a function that runs on the host.
+    pub(crate) fn call(&self, function: impl FnOnce() + Send + 'static) {
+        self.push(Some(Box::new(|| {
+            function();
+            Ok(())
+        })));
+    }
+
     /// Makes later work wait for `point`.
     pub(crate) fn wait_for(&self, point: Point) {
         self.push(Some(Box::new(move || point.wait())));

@@ -33,18 +33,19 @@ pub(crate) enum Access {
     Write,
 }
 
-/// Memory on the card.
+/// Memory that only the GPU's table maps.
 #[derive(Debug)]
 pub(crate) struct Block {
     pub(crate) area: Area,
     pub(crate) bytes: usize,
-    _share: Share,
+    /// None if it is on the host.
+    _share: Option<Share>,
 }
 
 impl Block {
-    /// A block that is full of garbage.
-    pub(crate) fn new(bytes: usize) -> Result<Arc<Self>> {
-        let share = Share::take(bytes)?;
+    /// A block on the card or on the host, full of garbage.
+    pub(crate) fn new(bytes: usize, on_card: bool) -> Result<Arc<Self>> {
+        let share = on_card.then(|| Share::take(bytes)).transpose()?;
         let area = Area::memory(bytes).ok_or(Status::CUDA_ERROR_OUT_OF_MEMORY)?;
         // SAFETY: the area is new, and has that many bytes.
         unsafe { os::pointer(area.start).write_bytes(0xdb, bytes) };

@@ -19,7 +19,13 @@ fn simulated(test: impl FnOnce(Simulator)) {
 /// The calls that were made since the counts were `before`, each as its name and its number.
 fn calls_since(driver: Simulator, before: &BTreeMap<String, u64>) -> Vec<(String, u64)> {
     // These fail only once the context is dead, and a caller can do nothing about it.
-    let infallible = ["cuCtxPushCurrent", "cuCtxPopCurrent", "cuMemUnmap", "cuMemHostUnregister"];
+    let infallible = [
+        "cuCtxPushCurrent",
+        "cuCtxPopCurrent",
+        "cuMemUnmap",
+        "cuMemHostUnregister",
+        "cuThreadExchangeStreamCaptureMode",
+    ];
     let mut calls = Vec::new();
     for (name, total) in driver.calls().into_iter().filter(|call| !infallible.contains(&&*call.0)) {
         let count = total - before.get(&name).unwrap_or(&0);

@@ -1,37 +1,16 @@
 //! `uvm trace`: runs a program with `UVM_TRACE` set, and stands in for it until it ends.
 
-#![allow(unsafe_code)]
-
 mod destination;
 
 use std::ffi::OsString;
-use std::io;
-use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{self, Path, PathBuf};
-use std::process::{Child, Command, ExitCode, ExitStatus};
+use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result};
-use nix::errno::Errno;
-use nix::sys::prctl;
-use nix::sys::signal::{self, SigHandler, SigSet, SigmaskHow, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::unistd::Pid;
-use uvm_runtime::Eviction;
-use uvm_runtime::internal;
+use uvm_runtime::{Eviction, internal};
 
 use self::destination::Destination;
-use crate::{options, report};
-
-/// The signals that are passed on. `SIGKILL` is too, by the kernel.
-const PASSED: [Signal; 7] = [
-    Signal::SIGHUP,
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-    Signal::SIGALRM,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-];
+use crate::{child, options, report};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -53,69 +32,36 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
-    let program = Path::new(&args.command[0]);
-    let path = if args.output == Path::new("-") { "/dev/stdout".as_ref() } else { &*args.output };
-    let destination =
-        Destination::claim(path).with_context(|| format!("cannot write {}", path.display()))?;
-
-    let mut command = Command::new(program);
-    command.args(&args.command[1..]);
-    command.env("UVM_TRACE", path::absolute(path)?).env(internal::trace::KEEP, "1");
-    command.env(internal::trace::REPLACE, destination.as_ref().map_or("", Destination::stamp));
+    let mut command = child::command(&args.command);
+    let recording = Recording::start(&args.output, &mut command)?;
     command.envs(args.device_memory.map(|bytes| ("UVM_DEVICE_MEMORY", bytes.to_string())));
     command.envs(args.eviction.map(|policy| ("UVM_EVICTION", policy.to_string())));
     command.envs(args.read_ahead.map(|chunks| ("UVM_READ_AHEAD", chunks.to_string())));
-    let status = match supervise(&mut command) {
-        Ok(status) => status,
-        Err(error) => {
-            internal::warn(format_args!("cannot run {}: {error}", program.display()));
-            // As shells do.
-            return Ok(ExitCode::from(if error.kind() == io::ErrorKind::NotFound {
-                127
-            } else {
-                126
-            }));
-        }
-    };
+    Ok(child::stand_in(&mut command, move || recording.summarize()))
+}
 
-    if let Some(destination) = destination {
-        summarize(program, path, &destination);
+/// The trace of one run of a program.
+pub(crate) struct Recording<'a> {
+    program: PathBuf,
+    path: &'a Path,
+    /// None if the trace goes to a stream.
+    destination: Option<Destination<'a>>,
+}
+
+impl<'a> Recording<'a> {
+    /// Has `command` write its trace to `output`.
+    pub(crate) fn start(output: &'a Path, command: &mut Command) -> Result<Self> {
+        let path = if output == Path::new("-") { "/dev/stdout".as_ref() } else { output };
+        let destination =
+            Destination::claim(path).with_context(|| format!("cannot write {}", path.display()))?;
+        command.env("UVM_TRACE", path::absolute(path)?).env(internal::trace::KEEP, "1");
+        command.env(internal::trace::REPLACE, destination.as_ref().map_or("", Destination::stamp));
+        Ok(Self { program: command.get_program().into(), path, destination })
     }
-    Ok(end_like(status))
-}
 
-/// Runs `command` to its end, and gives it the signals that are sent to this process meanwhile.
-fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
-    let watched: SigSet = PASSED.into_iter().chain([Signal::SIGCHLD]).collect();
-    let signals = SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC)?;
-    // SAFETY: no handler is installed. If the signal were ignored, the status would be lost.
-    unsafe { signal::signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
-    let mask = watched.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let prepare = move || Ok(prctl::set_pdeathsig(Signal::SIGKILL).and(mask.thread_set_mask())?);
-    // SAFETY: `prepare` makes two system calls and allocates nothing.
-    let child = unsafe { command.pre_exec(prepare) }.spawn();
-    let status = child.and_then(|child| relay(child, &signals));
-    mask.thread_set_mask()?;
-    status
-}
-
-fn relay(mut child: Child, signals: &SignalFd) -> io::Result<ExitStatus> {
-    loop {
-        let received = match signals.read_signal() {
-            Ok(Some(received)) => received,
-            Ok(None) | Err(Errno::EINTR) => continue,
-            Err(errno) => return Err(errno.into()),
-        };
-        let signal = Signal::try_from(received.ssi_signo as i32)?;
-        if let Some(status) = child.try_wait()? {
-            return Ok(status);
-        }
-        // The terminal sends these to the whole group, so the program has had its own.
-        let typed = matches!(signal, Signal::SIGINT | Signal::SIGQUIT)
-            && received.ssi_code == libc::SI_KERNEL;
-        if signal != Signal::SIGCHLD && !typed {
-            _ = signal::kill(Pid::from_raw(child.id() as i32), signal);
-        }
+    /// Says on stderr what has been recorded.
+    pub(crate) fn summarize(self) {
+        self.destination.iter().for_each(|it| summarize(&self.program, self.path, it));
     }
 }
 
@@ -138,19 +84,4 @@ fn summarize(program: &Path, path: &Path, destination: &Destination<'_>) {
         let names: Vec<String> = names.chain(more).collect();
         internal::warn(format_args!("left from earlier runs: {}", names.join(", ")));
     }
-}
-
-/// Exits with `status`, or dies of the same signal.
-fn end_like(status: ExitStatus) -> ExitCode {
-    let Some(number) = status.signal() else {
-        return ExitCode::from(status.code().unwrap_or(1) as u8);
-    };
-    // A core of this process would take the place of the program's.
-    _ = prctl::set_dumpable(false);
-    // SAFETY: no handler is installed, and raising a signal touches no memory.
-    unsafe {
-        libc::signal(number, libc::SIG_DFL);
-        libc::raise(number);
-    }
-    ExitCode::from(128 + number as u8)
 }

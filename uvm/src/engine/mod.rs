@@ -7,6 +7,7 @@
 //! | [`executor`] | Owns the lock, and takes the planner's actions outside it |
 //! | [`fault`], [`reserve`], [`run`], [`housekeeper`] | Turn what happens into jobs |
 //! | [`allocation`], [`requests`] | The handles and calls that `uvm-runtime` uses |
+//! | [`plain`] | Memory that only the GPU reaches, which shares its capacity with the chunks |
 //!
 //! A fault goes from the service to [`fault`], which decides where the chunk should be, and from
 //! there to the [`executor`] and its [`planner`]. A prefetch starts in [`requests`] instead.
@@ -17,6 +18,7 @@ mod fault;
 mod housekeeper;
 #[cfg(all(test, feature = "loom"))]
 mod models;
+pub mod plain;
 mod planner;
 mod requests;
 mod reserve;

@@ -1,12 +1,12 @@
 //! Starting the driver, the one device, and its primary context.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{CStr, c_char, c_int};
 
 use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
 use super::Out;
 use crate::driver::{CONTEXT, CURRENT, STARTED_BY};
-use crate::{Result, Status, control, interpose, require, stream, table};
+use crate::{Result, Status, capture, control, interpose, require, stream, table};
 
 const ATTRIBUTES: [(Attribute, c_int); 8] = [
     (Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 4),
@@ -42,6 +42,20 @@ entry_points! { Nothing:
 
     fn cuDriverGetVersion(version: Out<c_int>) {
         version.set(13_000)
+    }
+
+    fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) {
+        *mode = capture::MODE.replace(*mode);
+        Ok(())
+    }
+
+    fn cuGetProcAddress_v2(name: *const c_char, found: Out<usize>, version: c_int, _flags: u64, _why: usize) {
+        // SAFETY: the caller passes a C string.
+        let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
+        let symbols = [format!("{name}_v2"), name.into_owned()];
+        // Most second versions came with CUDA 3.2.
+        let mut symbols = symbols.into_iter().skip(usize::from(version < 3020));
+        found.set(symbols.find_map(|symbol| interpose::own_symbol(&symbol)).unwrap_or(0))
     }
 
     fn cuGetErrorString(status: u32, text: Out<*const c_char>) {
@@ -107,7 +121,12 @@ entry_points! { Driver:
 }
 
 entry_points! { Context:
+    fn cuCtxGetDevice(device: Out<c_int>) {
+        device.set(0)
+    }
+
     fn cuCtxSynchronize() {
+        capture::check_synchronizing()?;
         stream::synchronize_all()
     }
 

@@ -23,7 +23,10 @@ struct Location {
 }
 
 impl Location {
-    /// Only the card is simulated, and not blocks of host memory.
+    /// `CU_MEM_LOCATION_TYPE_HOST_NUMA`.
+    const HOST_NODE: u32 = 3;
+
+    /// Fails unless it is the card.
     fn check(&self) -> Result {
         require(self.kind == 1).and_then(|()| check_device(self.id))
     }
@@ -110,9 +113,10 @@ entry_points! { Context:
     }
 
     fn cuMemCreate(handle: Out<usize>, bytes: usize, properties: &Properties, flags: u64) {
-        properties.location.check()?;
+        let on_card = properties.location.kind != Location::HOST_NODE;
+        if on_card { properties.location.check() } else { require(properties.location.id == 0) }?;
         require(properties.kind == 1 && flags == 0 && bytes > 0 && bytes.is_multiple_of(GRANULE))?;
-        handle.set(BLOCKS.add(Block::new(bytes)?))
+        handle.set(BLOCKS.add(Block::new(bytes, on_card)?))
     }
 
     fn cuMemRelease(handle: usize) {
@@ -145,7 +149,7 @@ entry_points! { Context:
 
     fn cuMemAlloc_v2(start: Out<usize>, bytes: usize) {
         require(bytes > 0)?;
-        let block = Block::new(bytes)?;
+        let block = Block::new(bytes, true)?;
         // The spare page keeps allocations apart, so that an overrun is caught.
         let addresses = Area::placeholder(bytes + PAGE, PAGE).ok_or(Status::CUDA_ERROR_OUT_OF_MEMORY)?;
         let (at, backing) = (addresses.start, Backing::Allocated { block, _addresses: addresses });

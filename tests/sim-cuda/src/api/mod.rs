@@ -18,9 +18,11 @@ macro_rules! entry_points {
 
 mod copies;
 mod device;
+mod graphs;
 mod memory;
 mod modules;
 mod streams;
+mod traps;
 
 /// A pointer through which a call returns a value.
 #[repr(transparent)]

@@ -1,18 +1,19 @@
 //! Loading PTX and launching its kernels. Only the kernels' signatures are read from the PTX.
 
 use std::collections::HashMap;
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::slice;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Out;
 use super::streams::stream;
-use crate::bus::Footprint;
+use super::{Out, graphs};
+use crate::bus::Bus;
+use crate::capture::Node;
 use crate::driver::{self, Handles};
 use crate::kernels::{Globals, Launch, TWINS, Twin};
-use crate::{Result, Status, require, table};
+use crate::{Result, Status, require};
 
 static MODULES: Handles<Arc<Module>> = Handles::new();
 static FUNCTIONS: Handles<Function> = Handles::new();
@@ -105,6 +106,20 @@ entry_points! { Context:
         handle.set(function(&MODULES.get(module)?, &unsafe { CStr::from_ptr(name) }.to_string_lossy())?)
     }
 
+    fn cuFuncGetName(name: Out<*const c_char>, function: usize) {
+        name.set(CString::new(FUNCTIONS.get(function)?.name).unwrap_or_default().into_raw())
+    }
+
+    fn cuFuncGetParamInfo(function: usize, index: usize, offset: Out<usize>, size: Out<usize>) {
+        let Function { name, module, .. } = FUNCTIONS.get(function)?;
+        let sizes = module.signatures[name].get(..=index).ok_or(Status::CUDA_ERROR_INVALID_VALUE)?;
+        offset.set(sizes[..index].iter().sum()).and(size.set(sizes[index]))
+    }
+
+    fn cuFuncGetAttribute(value: Out<c_int>, _attribute: u32, function: usize) {
+        FUNCTIONS.get(function).and_then(|_| value.set(0))
+    }
+
     fn cuFuncSetAttribute(function: usize, _attribute: u32, value: c_int) {
         FUNCTIONS.get(function).and_then(|_| require(value as u32 <= MAX_SHARED_MEMORY))
     }
@@ -133,8 +148,8 @@ entry_points! { Context:
         let read = |(i, &size)| unsafe { slice::from_raw_parts(*params.add(i), size) }.to_vec();
         let params = sizes.iter().enumerate().map(read).collect();
         let launch = Launch { blocks, threads_per_block, params, globals: module.globals.clone() };
-        let footprint = Footprint::new(name, &table::lock());
-        stream(handle)?.run(footprint, move |bus| twin(bus, &launch));
+        let work = Arc::new(move |bus: &mut Bus| twin(bus, &launch));
+        graphs::launch(&*stream(handle)?, Node { name, work });
         Ok(())
     }
 }

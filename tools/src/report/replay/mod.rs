@@ -254,7 +254,8 @@ impl Replay {
         self.expose(kernel.device, &kernel.ranges, ONGOING);
         let source = self.sources.of_call(kernel.site.clone());
         let source = &self.sources[source].label;
-        let name = kernel.name.unwrap_or_else(|| source.clone());
+        let demangled = |name: String| addr2line::demangle_auto(name.into(), None).into_owned();
+        let name = kernel.name.map_or_else(|| source.clone(), demangled);
         let row = self.kernels.entry(name.clone()).or_insert_with_key(|name| Kernel {
             name: name.clone(),
             source: source.clone(),

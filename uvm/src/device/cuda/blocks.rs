@@ -2,9 +2,8 @@
 
 use std::mem;
 
-use cudarc::driver::sys as cu;
-
 use super::driver::Context;
+use super::sys as cu;
 use crate::space::ADDRESS_LIMIT;
 use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, fail};
 
@@ -13,28 +12,31 @@ fn address(span: Span) -> cu::CUdeviceptr {
 }
 
 /// `CUmemLocation` is a type and an id, under field names that differ between CUDA versions.
-fn location(context: &Context) -> cu::CUmemLocation {
-    let words =
-        [cu::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as u32, context.ordinal() as u32];
+fn location(kind: cu::CUmemLocationType, id: usize) -> cu::CUmemLocation {
+    let words = [kind as u32, id as u32];
     // SAFETY: the first word is a valid type, and the second may be anything.
     unsafe { mem::transmute::<[u32; 2], cu::CUmemLocation>(words) }
 }
 
+fn card(context: &Context) -> cu::CUmemLocation {
+    location(cu::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, context.ordinal())
+}
+
 /// Addresses that are reserved on the GPU, until this is dropped.
 #[derive(Debug)]
-pub(super) struct Addresses {
+pub(crate) struct Addresses {
     context: &'static Context,
     span: Span,
 }
 
 impl Addresses {
     /// Reserves `chunks` chunks wherever the driver likes.
-    pub(super) fn anywhere(context: &'static Context, chunks: usize) -> Result<Self> {
+    pub(crate) fn anywhere(context: &'static Context, chunks: usize) -> Result<Self> {
         Self::near(context, 0, chunks)
     }
 
     /// Reserves `span`, where the CPU has nothing mapped.
-    pub(super) fn at(context: &'static Context, span: Span) -> Result<Self> {
+    pub(crate) fn at(context: &'static Context, span: Span) -> Result<Self> {
         let attempt = || Self::near(context, address(span), span.len());
         if let Some(addresses) = Some(attempt()?).filter(|offer| offer.span == span) {
             return Ok(addresses);
@@ -64,7 +66,7 @@ impl Addresses {
         Ok(Self { context, span: Span::new(Chunk::containing(got as usize), chunks) })
     }
 
-    pub(super) fn span(&self) -> Span {
+    pub(crate) fn span(&self) -> Span {
         self.span
     }
 }
@@ -78,34 +80,51 @@ impl Drop for Addresses {
     }
 }
 
-/// Memory on the GPU, which can be mapped only whole.
+/// Memory that only the GPU's page table can map, and only whole.
 #[derive(Debug)]
-pub(super) struct Block {
+pub(crate) struct Block {
     context: &'static Context,
     handle: cu::CUmemGenericAllocationHandle,
     chunks: usize,
 }
 
 impl Block {
-    pub(super) fn new(context: &'static Context, chunks: usize) -> Result<Self> {
+    /// A block on the card.
+    pub(crate) fn new(context: &'static Context, chunks: usize) -> Result<Self> {
+        Self::at(context, card(context), chunks, "taking memory on the GPU")
+    }
+
+    /// A block of pinned memory on the host, in the NUMA node that is nearest to the card.
+    pub(crate) fn on_host(context: &'static Context, chunks: usize) -> Result<Self> {
+        let node = context.attribute(cu::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
+        let node = location(cu::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA, node);
+        Self::at(context, node, chunks, "taking host memory for the GPU with cuMemCreate")
+    }
+
+    fn at(
+        context: &'static Context,
+        location: cu::CUmemLocation,
+        chunks: usize,
+        doing: &str,
+    ) -> Result<Self> {
         // SAFETY: zero is a valid value of every field.
         let mut properties: cu::CUmemAllocationProp = unsafe { mem::zeroed() };
         properties.type_ = cu::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-        properties.location = location(context);
+        properties.location = location;
         let mut handle = 0;
         // SAFETY: the call only writes `handle`.
         let create =
             || unsafe { cu::cuMemCreate(&mut handle, chunks * CHUNK_SIZE, &properties, 0) };
-        context.call("taking memory on the GPU", create)?;
+        context.call(doing, create)?;
         Ok(Self { context, handle, chunks })
     }
 
-    pub(super) fn chunks(&self) -> usize {
+    pub(crate) fn chunks(&self) -> usize {
         self.chunks
     }
 
     /// Maps the block at `start`, which is reserved and has nothing mapped.
-    pub(super) fn map(&self, start: Chunk, access: Access) -> Result<View> {
+    pub(crate) fn map(&self, start: Chunk, access: Access) -> Result<View> {
         let (context, span) = (self.context, Span::new(start, self.chunks));
         // SAFETY: the driver refuses addresses that are not reserved, or are mapped already.
         context.call("mapping GPU memory", || unsafe {
@@ -125,23 +144,23 @@ impl Drop for Block {
 
 /// A block at an address on the GPU, until this is dropped. The CPU's mapping there is unaffected.
 #[derive(Debug)]
-pub(super) struct View {
+pub(crate) struct View {
     context: &'static Context,
     span: Span,
     access: Option<Access>,
 }
 
 impl View {
-    pub(super) fn is_writable(&self) -> bool {
+    pub(crate) fn is_writable(&self) -> bool {
         self.access == Some(Access::Write)
     }
 
-    pub(super) fn allow(&mut self, access: Access) -> Result<()> {
+    pub(crate) fn allow(&mut self, access: Access) -> Result<()> {
         let flags = match access {
             Access::Read => cu::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READ,
             Access::Write => cu::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE,
         };
-        let rights = cu::CUmemAccessDesc { location: location(self.context), flags };
+        let rights = cu::CUmemAccessDesc { location: card(self.context), flags };
         // SAFETY: the span is this view's own mapping.
         let set =
             || unsafe { cu::cuMemSetAccess(address(self.span), self.span.bytes(), &rights, 1) };

@@ -2,10 +2,11 @@
 
 use std::sync::LazyLock;
 
-use cudarc::driver::{DriverError, sys as cu};
+use cudarc::driver::DriverError;
 
 use super::MAX_EXTENT;
 use super::driver::{Context, Stream};
+use super::sys as cu;
 use crate::device::{Completion, Frame, Link, Pace, Transfer};
 use crate::gang::Priority;
 use crate::{CHUNK_SIZE, Error, Result};

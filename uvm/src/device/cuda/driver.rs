@@ -6,9 +6,9 @@ use std::ops::Range;
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
-use cudarc::driver::sys::{self as cu, CUdevice_attribute, CUresult};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
+use super::sys::{self as cu, CUdevice_attribute, CUresult};
 use crate::{ErrorKind, Result, fail};
 
 /// Turns the status of a call that was `doing` something into a result.
@@ -82,8 +82,7 @@ impl Context {
     }
 
     fn open(ordinal: usize) -> Result<Self> {
-        // SAFETY: loading the driver runs only its own initialisers.
-        if !unsafe { cu::is_culib_present() } {
+        if cu::load().is_err() {
             fail!(
                 DeviceNotFound,
                 "NVIDIA's driver (libcuda.so.1) is not installed: install it, or use a thread device"
@@ -101,6 +100,11 @@ impl Context {
             check(cu::cuDevicePrimaryCtxRetain(&mut raw, device), "opening its context")?;
         }
         Ok(Self { raw, device, ordinal, registered: Mutex::default(), kernels: RwLock::default() })
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> cu::CUcontext {
+        self.raw
     }
 
     /// The GPU's number, as CUDA counts them.
@@ -124,9 +128,16 @@ impl Context {
         if entered != CUresult::CUDA_SUCCESS {
             return entered;
         }
+        // While any thread captures a graph, the default mode forbids even asking about an event.
+        let mut mode = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the call only swaps `mode` with the thread's.
+        unsafe { cu::cuThreadExchangeStreamCaptureMode(&mut mode) };
         let status = call();
-        // SAFETY: this undoes the push above.
-        unsafe { cu::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+        // SAFETY: these undo the swap and the push above.
+        unsafe {
+            cu::cuThreadExchangeStreamCaptureMode(&mut mode);
+            cu::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+        }
         status
     }
 
@@ -196,7 +207,7 @@ impl Context {
     }
 
     /// The card's free and total memory.
-    pub(super) fn memory(&self) -> Result<(usize, usize)> {
+    pub fn memory(&self) -> Result<(usize, usize)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the call only writes the two variables.
         self.call("measuring the GPU's memory", || unsafe {
@@ -297,7 +308,26 @@ impl Marker {
     ///
     /// `stream` is a live stream of `context`, or one of CUDA's default streams.
     pub unsafe fn record(context: &'static Context, stream: cu::CUstream) -> Result<Self> {
-        let (mut raw, flags) = (ptr::null_mut(), cu::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: passed on to the caller.
+        unsafe { Self::with(context, stream, cu::CUevent_flags::CU_EVENT_DISABLE_TIMING) }
+    }
+
+    /// The same, for a marker that notes the time at which it is reached.
+    ///
+    /// # Safety
+    ///
+    /// As [`record`](Self::record).
+    pub unsafe fn timed(context: &'static Context, stream: cu::CUstream) -> Result<Self> {
+        // SAFETY: passed on to the caller.
+        unsafe { Self::with(context, stream, cu::CUevent_flags::CU_EVENT_DEFAULT) }
+    }
+
+    unsafe fn with(
+        context: &'static Context,
+        stream: cu::CUstream,
+        flags: cu::CUevent_flags,
+    ) -> Result<Self> {
+        let (mut raw, flags) = (ptr::null_mut(), flags as u32);
         // SAFETY: the call only writes `raw`.
         context.call("creating a CUDA event", || unsafe { cu::cuEventCreate(&mut raw, flags) })?;
         let marker = Self { context, raw };
@@ -309,8 +339,22 @@ impl Marker {
     /// How the work ahead of it, which was `doing` something, ended, if it has.
     pub fn poll(&self, doing: &str) -> Option<Result<()>> {
         // SAFETY: the event is alive.
-        let status = self.context.status(|| unsafe { cu::cuEventQuery(self.raw) });
-        (status != CUresult::CUDA_ERROR_NOT_READY).then(|| check(status, doing))
+        match self.context.status(|| unsafe { cu::cuEventQuery(self.raw) }) {
+            CUresult::CUDA_SUCCESS => Some(Ok(())),
+            CUresult::CUDA_ERROR_NOT_READY => None,
+            // A query that fails does not show that the work has ended. A wait does.
+            status => Some(self.wait(doing).and(check(status, doing))),
+        }
+    }
+
+    /// The time from `earlier` to this marker. Both are [timed](Self::timed), and have been reached.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: the events are alive, and the call only writes `milliseconds`.
+        self.context.call("timing the GPU", || unsafe {
+            cu::cuEventElapsedTime(&mut milliseconds, earlier.raw, self.raw)
+        })?;
+        Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 
     /// Waits for the work ahead of it, which was `doing` something.

@@ -2,20 +2,20 @@
 
 #![allow(unsafe_code)]
 
-mod blocks;
+pub(crate) mod blocks;
 mod copies;
 pub(crate) mod driver;
 mod memory;
 mod pins;
+pub mod sys;
 
 use std::sync::Arc;
-
-use cudarc::driver::sys::CUdevice_attribute as Attribute;
 
 use self::copies::CopyEngines;
 use self::driver::Context;
 use self::memory::Memory;
 use self::pins::Pins;
+use self::sys::CUdevice_attribute as Attribute;
 use super::frames::Pinner;
 use super::{Place, capacity_in_chunks};
 use crate::{Bytes, CHUNK_SIZE, CudaDevice, DeviceInfo, DeviceKind, GIB, Result, fail, machine};

@@ -10,11 +10,11 @@ use std::mem::take;
 use std::ops::Range;
 use std::time::Duration;
 
-use cudarc::driver::sys as cu;
 use parking_lot::Mutex;
 
 use super::blocks::{Addresses, Block};
 use super::driver::{Context, Pause, Stream};
+use super::sys as cu;
 use crate::device::Frame;
 use crate::device::frames::Pinner;
 use crate::pages::Placed;

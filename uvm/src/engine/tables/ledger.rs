@@ -29,6 +29,8 @@ pub(crate) enum Need {
 #[derive(Debug, Default)]
 pub(crate) struct Ledger {
     capacity: usize,
+    /// What plain memory has taken out of the capacity.
+    aside: usize,
     /// What the pool had when the card last refused it more, until it is time to ask again.
     squeezed: Option<usize>,
     /// The number of chunks in a full extent, or none if the device needs no backing.
@@ -56,6 +58,7 @@ impl Ledger {
     }
 
     /// The number of chunks that the occupied extents span.
+    #[cfg(test)]
     pub(crate) fn used(&self) -> usize {
         self.used
     }
@@ -77,6 +80,34 @@ impl Ledger {
 
     pub(crate) fn relax(&mut self) {
         self.squeezed = None;
+    }
+
+    /// The number of chunks that no extent has, or is about to have.
+    pub(crate) fn vacancy(&self) -> usize {
+        let changing: usize = self.changing.iter().map(|extent| extent.len()).sum();
+        self.room().saturating_sub(self.idle_size + changing)
+    }
+
+    /// Takes `chunks` out of the capacity if they are [vacant](Self::vacancy).
+    #[must_use]
+    pub(crate) fn set_aside(&mut self, chunks: usize) -> bool {
+        let is_vacant = chunks <= self.vacancy();
+        if is_vacant {
+            self.squeezed = self.squeezed.map(|ceiling| ceiling - chunks);
+            (self.capacity, self.aside) = (self.capacity - chunks, self.aside + chunks);
+        }
+        is_vacant
+    }
+
+    /// Undoes [`set_aside`](Self::set_aside).
+    pub(crate) fn give_back(&mut self, chunks: usize) {
+        self.squeezed = self.squeezed.map(|ceiling| ceiling + chunks);
+        (self.capacity, self.aside) = (self.capacity + chunks, self.aside - chunks);
+    }
+
+    /// The number of chunks that are in use, plain memory included.
+    pub(crate) fn occupancy(&self) -> usize {
+        self.used + self.aside
     }
 
     pub(crate) fn residents(&self) -> &BTreeSet<Chunk> {
@@ -125,14 +156,13 @@ impl Ledger {
     }
 
     pub(crate) fn need(&self, extent: Span) -> Need {
-        let changing: usize = self.changing.iter().map(|extent| extent.len()).sum();
         if self.is_occupied(extent) || self.is_idle(extent) {
             Need::Nothing
         } else if self.is_changing(extent) {
             Need::Patience
         } else if extent.len() > self.room() {
             Need::Eviction
-        } else if extent.len() + self.idle_size + changing > self.room() {
+        } else if extent.len() > self.vacancy() {
             self.idle.values().next().map_or(Need::Patience, |&(idle, _)| Need::Retirement(idle))
         } else {
             self.extent_size.map_or(Need::Nothing, |_| Need::Backing)
@@ -240,6 +270,16 @@ mod tests {
         assert_eq!(ledger.need(second), Need::Patience);
         ledger.end_change(first, false);
         assert_eq!(ledger.need(second), Need::Backing);
+    }
+
+    #[test]
+    fn only_what_no_extent_has_can_be_set_aside() {
+        let (mut ledger, first, second) = (Ledger::new(9, Some(4)), span(0, 4), span(4, 4));
+        back(&mut ledger, first);
+        assert!(!ledger.set_aside(6) && ledger.set_aside(2));
+        assert_eq!(ledger.need(second), Need::Retirement(first));
+        ledger.give_back(1);
+        assert_eq!((ledger.need(second), ledger.occupancy()), (Need::Backing, 1));
     }
 
     #[test]

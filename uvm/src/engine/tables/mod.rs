@@ -182,7 +182,7 @@ impl Tables {
         let extent = self.extent(chunk, location);
         let Some(DeviceTables { ledger, .. }) = self.device_mut(location) else { return };
         ledger.enter(chunk, extent);
-        let used = ledger.used();
+        let used = ledger.occupancy();
         self.journal.occupancy(used);
         self.outbox.news.push((location, News::Arrived(chunk)));
     }

@@ -3,6 +3,8 @@
 //!
 //! They do not depend on the engine's crate, so this list is all that they know of it.
 
+pub mod exec;
+
 pub use uvm::{Bytes, copy, cuda, fail, gang, machine, spawn, trace, warn};
 
 use crate::cuda::Reach;

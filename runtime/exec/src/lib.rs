@@ -1,0 +1,31 @@
+//! The library that `uvm exec` preloads. It serves an unmodified program's GPU memory.
+//!
+//! | Part | Job |
+//! |---|---|
+//! | [`interpose`] | Getting the program's calls, however it finds the driver, and passing them on |
+//! | [`calls`] | The driver's calls that are replaced, and what each does |
+//! | [`server`] | The runtime, started by the first allocation, and the program's allocations |
+//! | [`gate`] | Stopping all work on the GPU, so that plain memory can change sides |
+//! | [`managed`] | Lending managed memory to the work that the program queues |
+//! | [`cache`] | Stream-ordered allocations that have been freed |
+//!
+//! # Safety
+//!
+//! Every exported function has the contract of the one that it replaces, and the handlers in
+//! [`calls`] rely on that. A pointer argument may lie in managed memory, so nothing of the
+//! program's is touched under a lock.
+
+#![allow(unsafe_code)]
+
+mod cache;
+mod calls;
+mod gate;
+mod interpose;
+mod managed;
+mod server;
+
+/// Programs can look this symbol up to learn that they run under `uvm exec`.
+#[unsafe(no_mangle)]
+pub extern "C" fn uvm_exec_version() -> u32 {
+    1
+}

@@ -1,0 +1,230 @@
+//! Moving extents between the card and the host, while the GPU is idle.
+//!
+//! The copies go through the blocks' aliases, so the program's addresses are remapped while they
+//! run. A victim is always copied back, because any kernel may have written it. An extent's old
+//! block keeps its bytes until the copy is known to be complete, so a failure can be undone.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use super::forecast::Swap;
+use super::supply::{Backing, Supply};
+use super::table::{ExtentId, Table};
+use crate::cuda::{Context, Marker, Stream, sys as cu};
+use crate::device::cuda::blocks::{Addresses, Block};
+use crate::journal::Journal;
+use crate::sys::thread::die;
+use crate::trace::record::Cause;
+use crate::{Access, CHUNK_SIZE, Chunk, ErrorKind, Location, Result, Span};
+
+const DOING: &str = "moving memory between the host and the GPU";
+
+/// A stream for each direction.
+#[derive(Debug)]
+pub(super) struct Engines {
+    context: &'static Context,
+    inbound: Stream,
+    outbound: Stream,
+}
+
+/// An extent that has changed sides.
+#[derive(Debug)]
+pub(super) struct Moved {
+    start: Option<Chunk>,
+    pub(super) chunks: usize,
+    inbound: bool,
+    /// Its share of the exchange's time, for each chunk.
+    took: Duration,
+}
+
+impl Moved {
+    pub(super) fn record(&self, journal: &mut Journal, gpu: Location) {
+        for chunk in self.start.into_iter().flat_map(|start| Span::new(start, self.chunks).iter()) {
+            if self.inbound {
+                journal.migration(
+                    chunk,
+                    [Location::Host, gpu],
+                    Cause::Loan,
+                    false,
+                    self.took,
+                    None,
+                );
+                journal.release(chunk, Location::Host, false);
+            } else {
+                journal.migration(
+                    chunk,
+                    [gpu, Location::Host],
+                    Cause::Eviction,
+                    false,
+                    self.took,
+                    None,
+                );
+                journal.release(chunk, gpu, true);
+            }
+        }
+    }
+}
+
+/// One exchange.
+struct Exchange<'a> {
+    engines: &'a Engines,
+    table: &'a mut Table,
+    supply: &'a mut Supply,
+    /// The victims whose copies have been queued, each with the marker behind its copy.
+    leaving: VecDeque<(ExtentId, Marker)>,
+    left: Vec<ExtentId>,
+    arriving: Vec<ExtentId>,
+}
+
+impl Engines {
+    pub(super) fn new(context: &'static Context) -> Result<Self> {
+        Ok(Self { context, inbound: Stream::new(context)?, outbound: Stream::new(context)? })
+    }
+
+    /// Measures the link, in bytes a second.
+    pub(super) fn link_speed(&self) -> Result<f32> {
+        const CHUNKS: usize = 4;
+        let context = self.context;
+        let addresses = Addresses::anywhere(context, 2 * CHUNKS)?;
+        let [to, from] = [0, CHUNKS].map(|offset| addresses.span().start().after(offset));
+        let blocks = [Block::new(context, CHUNKS)?, Block::on_host(context, CHUNKS)?];
+        let _views = [blocks[0].map(to, Access::Write)?, blocks[1].map(from, Access::Write)?];
+        let [to, from] = [to, from].map(|start| start.address() as cu::CUdeviceptr);
+        let mut best = Duration::MAX;
+        for _ in 0..3 {
+            let started = Instant::now();
+            // SAFETY: both blocks are this function's own, and outlive the copy.
+            let queued = unsafe { self.copy(&self.inbound, to, from, CHUNKS) };
+            queued.and(self.inbound.synchronize(DOING))?;
+            best = best.min(started.elapsed());
+        }
+        Ok((CHUNKS * CHUNK_SIZE) as f32 / best.as_secs_f32())
+    }
+
+    /// Moves what it can of `swap`, which may be out of date, and returns what has moved.
+    ///
+    /// # Safety
+    ///
+    /// As [`Plain::exchange`](super::Plain::exchange).
+    pub(super) unsafe fn exchange(
+        &self,
+        table: &mut Table,
+        supply: &mut Supply,
+        Swap { mut arrivals, mut victims }: Swap<ExtentId>,
+    ) -> (Vec<Moved>, Result<()>) {
+        arrivals.retain(|&id| table.is_absent(id));
+        victims.retain(|&id| table.get(id).is_some_and(|extent| extent.is_resident()));
+        let (started, (leaving, left, arriving)) = (Instant::now(), Default::default());
+        let mut exchange = Exchange { engines: self, table, supply, leaving, left, arriving };
+        let outcome = exchange.run(&arrivals, &victims);
+        let outcome = outcome.and(self.outbound.synchronize(DOING)).and(exchange.land());
+
+        let Exchange { left, arriving, .. } = exchange;
+        let ids = left.iter().map(|&id| (id, false)).chain(arriving.iter().map(|&id| (id, true)));
+        let extents: Vec<_> =
+            ids.filter_map(|(id, inbound)| Some((table.get(id)?, inbound))).collect();
+        let chunks: usize = extents.iter().map(|(extent, _)| extent.chunks()).sum();
+        let took = started.elapsed() / chunks.max(1) as u32;
+        let moved = extents.into_iter().map(|(extent, inbound)| Moved {
+            start: extent.start(),
+            chunks: extent.chunks(),
+            inbound,
+            took,
+        });
+        (moved.collect(), outcome)
+    }
+
+    /// # Safety
+    ///
+    /// Both ranges are mapped, and nothing else uses them, until `stream` has done the copy.
+    unsafe fn copy(
+        &self,
+        stream: &Stream,
+        to: cu::CUdeviceptr,
+        from: cu::CUdeviceptr,
+        chunks: usize,
+    ) -> Result<()> {
+        // SAFETY: passed on to the caller.
+        let copy = || unsafe { cu::cuMemcpyAsync(to, from, chunks * CHUNK_SIZE, stream.raw()) };
+        self.context.call(DOING, copy)
+    }
+}
+
+impl Exchange<'_> {
+    fn run(&mut self, arrivals: &[ExtentId], victims: &[ExtentId]) -> Result<()> {
+        for &victim in victims {
+            self.start_eviction(victim, victims)?;
+        }
+        for &arrival in arrivals {
+            let chunks = self.table.extent(arrival).chunks();
+            while self.supply.room() < chunks && self.finish_eviction()? {}
+            self.start_arrival(arrival)?;
+        }
+        while self.finish_eviction()? {}
+        Ok(())
+    }
+
+    /// A victim for which the host has no room stays.
+    fn start_eviction(&mut self, id: ExtentId, victims: &[ExtentId]) -> Result<()> {
+        let chunks = self.table.extent(id).chunks();
+        if self.table.extent(id).home.is_none() {
+            match self.supply.on_host(chunks, self.table.spare_homes(victims)) {
+                Ok(home) => self.table.extent(id).home = Some(home),
+                Err(error) if error.kind() == ErrorKind::DeviceError => return Err(error),
+                Err(_) => return Ok(()),
+            }
+        }
+        let (extent, stream) = (self.table.extent(id), &self.engines.outbound);
+        let (Some(home), Some(block)) = (&mut extent.home, &mut extent.block) else {
+            unreachable!("a victim is resident, and has just been given a home")
+        };
+        // SAFETY: the GPU is idle, and both blocks stay with the extent until the copy is over.
+        unsafe { self.engines.copy(stream, home.alias()?, block.alias()?, chunks) }?;
+        self.leaving.push_back((id, stream.mark()?));
+        Ok(())
+    }
+
+    /// Frees the block of the next victim. Returns false if there is none.
+    fn finish_eviction(&mut self) -> Result<bool> {
+        let Some((id, marker)) = self.leaving.pop_front() else { return Ok(false) };
+        let block = self.table.rebind(id, None)?;
+        if let Err(error) = marker.wait(DOING) {
+            self.undo(id, block);
+            return Err(error);
+        }
+        block.into_iter().for_each(|block| self.supply.keep(block));
+        self.left.push(id);
+        Ok(true)
+    }
+
+    fn start_arrival(&mut self, id: ExtentId) -> Result<()> {
+        let (extent, stream) = (self.table.extent(id), &self.engines.inbound);
+        let chunks = extent.chunks();
+        let Some(mut block) = self.supply.on_card(chunks)? else { return Ok(()) };
+        let from = extent.home.as_mut().expect("an absent extent has a home").alias()?;
+        let to = block.alias()?;
+        self.table.rebind(id, Some(block))?;
+        // SAFETY: the GPU is idle, and both blocks stay with the extent until the copy is over.
+        match unsafe { self.engines.copy(stream, to, from, chunks) } {
+            Ok(()) => self.arriving.push(id),
+            Err(error) => {
+                self.undo(id, None);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits for the arrivals. If their copies have failed, they go back to their homes.
+    fn land(&mut self) -> Result<()> {
+        self.engines.inbound.synchronize(DOING).inspect_err(|_| {
+            std::mem::take(&mut self.arriving).into_iter().for_each(|id| self.undo(id, None));
+        })
+    }
+
+    fn undo(&mut self, id: ExtentId, block: Option<Backing>) {
+        if let Err(error) = self.table.rebind(id, block) {
+            die(format_args!("cannot put GPU memory back after a failed copy: {error}"));
+        }
+    }
+}
