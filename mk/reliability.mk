@@ -1,10 +1,16 @@
-# The loom models, and two checks that need too much of the machine to be part of `make test`.
+# The tests again with signals, the loom models, and two checks that need too much of the machine to be part of `make test`.
 
-.PHONY: test-loom lint-loom test-old-kernel test-container busybox
-TESTS += test-loom
+.PHONY: test-signals test-loom lint-loom test-old-kernel test-container busybox
+TESTS += test-signals test-loom
 LINTS += lint-loom
 
 LOOM := --locked --manifest-path tests/loom/Cargo.toml --target-dir $(TARGET)/loom
+
+test-signals: libclang
+	UVM_FAULTS=signal $(CARGO) test --locked --test contracts --test core --test devices \
+	  --test reliability --test stress
+	UVM_FAULTS=signal $(SIMULATED) $(CARGO) test --locked --test devices --test exec \
+	  --test reliability -- --ignored --skip nvrtc
 
 test-loom: libclang
 	$(CARGO) test --locked -p uvm --features loom --lib engine::models

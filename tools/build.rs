@@ -26,7 +26,7 @@ fn main() {
     assert!(status.success(), "the library of `uvm exec` did not build");
 
     let library = directory.join(target).join(profile).join("libuvm_exec.so");
-    println!("cargo::rustc-env=UVM_EXEC_LIBRARY={}", library.display());
+    println!("cargo::rustc-env=PRELOADED_LIBRARY={}", library.display());
     let rule = fs::read_to_string(library.with_extension("d")).expect("cargo lists the sources");
     let sources = rule.split_once(": ").expect("it is a rule for make").1.replace("\\ ", "\0");
     for source in sources.split_whitespace().chain(["../Cargo.lock"]) {

@@ -263,9 +263,19 @@ impl Runtime {
 
     /// The allocation that `address` lies in, whichever runtime made it.
     pub(crate) fn any_allocation(address: usize) -> Option<Arc<Allocation>> {
+        Self::find_in_any(|registry| registry.containing(address))
+    }
+
+    /// Whether `address` lies in a live allocation or block of any runtime.
+    pub(crate) fn is_allocated(address: usize) -> bool {
+        Self::find_in_any(|registry| registry.resolve(Region::spanning(address..address + 1)).ok())
+            .is_some()
+    }
+
+    fn find_in_any<T>(find: impl Fn(&Registry) -> Option<T>) -> Option<T> {
         // A forked child may have inherited the list locked.
         Engine::check_process().ok()?;
         let runtimes: Vec<_> = RUNTIMES.lock().iter().filter_map(Weak::upgrade).collect();
-        runtimes.iter().find_map(|shared| shared.registry.containing(address))
+        runtimes.iter().find_map(|shared| find(&shared.registry))
     }
 }

@@ -27,6 +27,11 @@ pub fn movers() -> Vec<Mover> {
     movers
 }
 
+/// Whether the tests have been told to serve faults by signals.
+pub fn uses_signals() -> bool {
+    std::env::var("UVM_FAULTS").is_ok_and(|faults| faults == "signal")
+}
+
 /// `chunks` chunks on the host, in which each word holds its own index.
 pub fn numbered(rt: &Runtime, chunks: usize) -> Managed<u64> {
     rt.alloc_with(chunks * WORDS, |index| index as u64).unwrap()

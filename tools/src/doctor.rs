@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use serde::Serialize;
 use uvm_demos::{self as demo, Demo};
-use uvm_runtime::internal::{self, Bytes, machine};
+use uvm_runtime::internal::{self, Bytes, Faults, machine};
 use uvm_runtime::{CHUNK_SIZE, Location, MIB, Mover, Runtime};
 
 use crate::options::Device;
@@ -18,11 +18,16 @@ use crate::output;
 /// The device's pool. The migration uses a quarter of it.
 const CAPACITY: usize = 64 * MIB;
 /// The variables that the library reads, after `UVM_`.
-const VARIABLES: [&str; 18] = [
+const VARIABLES: [&str; 23] = [
     "BASE",
     "CHECK",
     "DEVICE_MEMORY",
     "EVICTION",
+    "EXEC_DEVICE_MEMORY",
+    "EXEC_HOST_MEMORY",
+    "EXEC_MOVES",
+    "EXEC_TALLY",
+    "FAULTS",
     "IPC",
     "JOB",
     "MOVER",
@@ -53,6 +58,7 @@ pub(crate) struct Args {
 #[derive(Debug, Default, Serialize)]
 struct Report {
     ok: bool,
+    faults: Option<String>,
     userfaultfd: Option<&'static str>,
     mover: Option<String>,
     huge_pages: Option<String>,
@@ -119,7 +125,7 @@ impl Report {
                 huge_pages(report.huge_pages.as_deref(), None),
             ]),
         }
-        if device == Device::Cuda && report.userfaultfd.is_some() {
+        if device == Device::Cuda && report.faults.is_some() {
             let missing = |error| vec![Check::failed("gpu", "none can be used", &error)];
             report.checks.extend(gpu().unwrap_or_else(missing));
         }
@@ -129,13 +135,21 @@ impl Report {
 
     fn describe(&mut self, runtime: &Runtime) {
         let (addresses, restricted) = (runtime.addresses(), runtime.is_user_mode_only());
-        self.userfaultfd = Some(if restricted { "user-mode-only" } else { "full" });
+        let faults = internal::faults(runtime);
+        self.faults = Some(faults.to_string());
+        self.userfaultfd = (faults == Faults::Userfaultfd).then_some(if restricted {
+            "user-mode-only"
+        } else {
+            "full"
+        });
         self.mover = Some(runtime.mover().to_string());
         (self.base, self.span) = (Some(addresses.start), Some(addresses.len()));
         let range = format!("{} at {:#x}", Bytes(addresses.len()), addresses.start);
+        self.checks.extend(match faults {
+            Faults::Userfaultfd => vec![userfaultfd(restricted), mover(runtime.mover())],
+            Faults::Signal => vec![signals()],
+        });
         self.checks.extend([
-            userfaultfd(restricted),
-            mover(runtime.mover()),
             Check::ok("addresses", range),
             huge_pages(self.huge_pages.as_deref(), gets_huge_pages(runtime)),
             migration("migration", runtime),
@@ -192,6 +206,25 @@ fn userfaultfd(user_mode_only: bool) -> Check {
     )
 }
 
+fn signals() -> Check {
+    let why = if machine::open_userfaultfd().is_ok() {
+        "as UVM_FAULTS asks"
+    } else {
+        "since userfaultfd is denied or missing"
+    };
+    let room = machine::max_map_count().map_or(String::new(), |count| {
+        format!(", and vm.max_map_count allows {} of scattered data", Bytes(count / 2 * CHUNK_SIZE))
+    });
+    Check::limited(
+        "faults",
+        format!(
+            "signals, {why}: faults are about a tenth slower, system calls cannot fault chunks in, \
+             a thread that blocks SIGSEGV dies if it faults{room}"
+        ),
+        "hold managed memory before passing it to a system call. docs/containers.md has the rest",
+    )
+}
+
 fn mover(mover: Mover) -> Check {
     if mover == Mover::Move {
         return Check::ok("mover", "move (UFFDIO_MOVE)");
@@ -206,7 +239,7 @@ fn mover(mover: Mover) -> Check {
     Check::limited(
         "mover",
         format!("mremap: it is slower{room}"),
-        "use Linux 6.8 or later, with UVM_MOVER unset",
+        "use Linux 6.17 or later, or 6.12 from 6.12.43 on, with UVM_MOVER unset",
     )
 }
 

@@ -16,7 +16,7 @@ use uvm_runtime::{internal, parse_size};
 use crate::trace::Recording;
 use crate::{child, options};
 
-static LIBRARY: &[u8] = include_bytes!(env!("UVM_EXEC_LIBRARY"));
+static LIBRARY: &[u8] = include_bytes!(env!("PRELOADED_LIBRARY"));
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {

@@ -84,17 +84,23 @@ fn restrictions_come_with_their_remedies() {
     assert_eq!([&report["userfaultfd"], &report["mover"]], ["user-mode-only", "mremap"]);
     expect(&report, "settings", "ok", "UVM_MOVER");
     expect(&report, "userfaultfd", "limited", "hold managed memory");
-    expect(&report, "mover", "limited", "Linux 6.8");
+    expect(&report, "mover", "limited", "Linux 6.17");
     expect(&report, "huge pages", "limited", "slower");
 }
 
 #[test]
-fn a_blocked_userfaultfd_is_explained() {
-    let report = examine(&mut restricted(block_userfaultfd), false);
-    assert!(report["userfaultfd"].is_null());
-    expect(&report, "runtime", "failed", "seccomp");
+fn signals_stand_in_for_a_blocked_userfaultfd() {
+    let report = examine(&mut restricted(block_userfaultfd), true);
+    assert!(report["userfaultfd"].is_null() && report["faults"] == "signal", "{report:#}");
+    expect(&report, "faults", "limited", "userfaultfd is denied");
+    expect(&report, "migration", "ok", "intact");
+}
 
-    let output = restricted(block_userfaultfd).output().unwrap();
+#[test]
+fn a_blocked_userfaultfd_that_is_insisted_on_is_explained() {
+    let mut command = restricted(block_userfaultfd);
+    let output = command.env("UVM_FAULTS", "userfaultfd").output().unwrap();
+    expect(&examine(&mut command, false), "runtime", "failed", "seccomp");
     let text = String::from_utf8_lossy(&output.stdout);
     assert!(text.contains("-> userfaultfd is blocked") && text.ends_with("does not work here.\n"));
     assert_eq!(output.status.code(), Some(1));

@@ -47,6 +47,8 @@ fn it_works_on_the_smallest_pool() {
 #[test]
 fn memory_that_changes_behind_its_back_fails_the_run() {
     let mut command = stress("--seconds 300 --json");
+    // With signals, the write below would not fail while the chunk is away, but make a page there.
+    command.env("UVM_FAULTS", "userfaultfd");
     let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let process = PathBuf::from(format!("/proc/{}", child.id()));
     while child.try_wait().unwrap().is_none() {

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use std::sync::Arc;
 
 use crate::policy::{EvictionPolicy, ReadAheadPolicy};
-use crate::{Error, ErrorKind, Mover, Result, fail, parse_size};
+use crate::{Error, ErrorKind, Faults, Mover, Result, fail, parse_size};
 
 /// A device made of CPU threads.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -144,6 +144,7 @@ pub struct Config {
     pub mover: Option<Mover>,
     pub copy_lanes: Option<usize>,
     pub warm_reserve: Option<usize>,
+    pub faults: Option<Faults>,
     pub user_mode_only: bool,
     pub base: Option<usize>,
     pub span: Option<usize>,
@@ -164,6 +165,7 @@ impl Config {
         }
         self.read_ahead = setting("UVM_READ_AHEAD", parse_count)?.or(self.read_ahead);
         self.thrash_guard = setting("UVM_THRASH_GUARD", parse_switch)?.or(self.thrash_guard);
+        self.faults = setting("UVM_FAULTS", str::parse)?.or(self.faults);
         self.user_mode_only =
             setting("UVM_USER_MODE_ONLY", parse_switch)?.unwrap_or(self.user_mode_only);
         if setting("UVM_TRACE", |_| Ok(()))?.is_some() {

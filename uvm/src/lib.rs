@@ -35,7 +35,7 @@
 //! 2. Every touch of a live allocation finishes.
 //! 3. A device pool never exceeds its capacity, counting frames that are being filled.
 //! 4. Serving a fault cannot fault, and waits for nothing that a faulting thread can hold.
-//! 5. The userfaultfd is never closed. A fault that cannot be served aborts the process.
+//! 5. A chunk that is away never reads as zeros. A fault that cannot be served aborts the process.
 //! 6. A frame belongs to its pool or to one chunk. While that chunk is busy, only the job that
 //!    made it busy uses its frames.
 //! 7. A frame is overwritten whole before it is mapped for another chunk.
@@ -81,15 +81,19 @@ pub use engine::plain;
 pub use engine::{Allocation, Borrower, Engine, Hold, Loan, Piece, Placement, Prefetch, Run};
 pub use error::{Error, ErrorKind, Result};
 pub use journal::Counters;
-pub use pages::Mover;
+pub use pages::{Faults, Mover};
 pub use shared_range::SharedRange;
 pub use size::{Bytes, GIB, KIB, MIB, TIB, parse_size};
-pub use space::{DEFAULT_BASE, DEFAULT_SPAN};
+pub use space::{DEFAULT_BASE, DEFAULT_SPAN, is_in_space, is_managed_or_free};
+pub use sys::descriptor::Kept;
 pub use sys::process::warn;
+pub use sys::segv::reclaim as reclaim_signal;
 pub use sys::thread::{ThreadId, forked, spawn};
 
 /// The CUDA driver, for `uvm-runtime`'s launches.
 pub mod cuda {
-    pub use crate::device::cuda::driver::{Context, Marker, Pause, Running, Stream, check};
+    pub use crate::device::cuda::driver::{
+        Context, Marker, Pause, Running, Stream, check, driver_version,
+    };
     pub use crate::device::cuda::sys;
 }

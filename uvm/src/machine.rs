@@ -60,14 +60,16 @@ pub fn available_memory() -> usize {
 /// The least room for more memory in `group` and in its ancestors.
 fn cgroup_room(mount: &Path, group: &ProcessCGroup) -> Option<usize> {
     let (controller, path) = (group.controllers.join(","), &group.pathname);
-    let (limit, usage, cache) = match controller.as_str() {
-        "" => ("memory.max", "memory.current", "inactive_file"),
-        "memory" => ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+    let (limit, usage, prefix) = match controller.as_str() {
+        "" => ("memory.max", "memory.current", ""),
+        "memory" => ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
         _ => return None,
     };
     let room = |group: &Path| {
         let group = mount.join(&controller).join(group);
-        let reclaimable = field(group.join("memory.stat"), cache).unwrap_or(0);
+        // The kernel gives up cached files for the group's own memory, however lately they were read.
+        let cached = |list| field(group.join("memory.stat"), &format!("{prefix}{list}_file"));
+        let reclaimable: usize = ["active", "inactive"].into_iter().filter_map(cached).sum();
         let used = number(group.join(usage))?.saturating_sub(reclaimable);
         Some(number(group.join(limit))?.saturating_sub(used))
     };
@@ -136,7 +138,7 @@ mod tests {
         fs::create_dir_all(mount.path().join("outer/inner")).unwrap();
         write("outer/memory.max", "1000\n");
         write("outer/memory.current", "700\n");
-        write("outer/memory.stat", "anon 500\ninactive_file 200\n");
+        write("outer/memory.stat", "anon 500\ninactive_file 50\nactive_file 150\n");
         write("outer/inner/memory.max", "max\n");
         write("outer/inner/memory.current", "100\n");
         let groups = ProcessCGroups::from_read(&b"0::/outer/inner\n3:cpu:/outer\n"[..]).unwrap();

@@ -209,7 +209,7 @@ mod tests {
 
     fn read_at(address: usize) -> Fault {
         let (thread, received) = (ThreadId::current(), Instant::now());
-        Fault { address, access: Access::Read, protected: false, thread, received }
+        Fault { address, access: Access::Read, protected: false, registers: None, thread, received }
     }
 
     #[test]

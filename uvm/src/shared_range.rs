@@ -4,7 +4,7 @@
 
 use std::fs::File;
 
-use crate::space::{Space, SpaceConfig};
+use crate::space::Space;
 use crate::sys::{self, memory};
 use crate::{Chunk, Config, Engine, Result, Span};
 
@@ -22,8 +22,7 @@ impl SharedRange {
         Engine::check_process()?;
         let mut config = Config::default();
         config.apply_environment()?;
-        let Config { base, span, user_mode_only, .. } = config;
-        let space = Space::get(SpaceConfig { base, span, user_mode_only })?;
+        let space = Space::get((&config).into())?;
         let limit = Chunk::containing(highest.saturating_add(bytes));
         Ok(Self { space, span: space.take_plain_below(limit, bytes)? })
     }

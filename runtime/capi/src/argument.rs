@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr;
 
-use uvm_runtime::internal::fail;
+use uvm_runtime::internal::{check_not_freed, fail};
 use uvm_runtime::{Region, Result};
 
 /// A struct that is passed with its size, because later versions may add fields.
@@ -85,7 +85,7 @@ pub(crate) fn check_pointer<T>(name: &str, pointer: *const T) -> Result<()> {
     if pointer.is_null() {
         fail!(InvalidValue, "`{name}` is null");
     }
-    Ok(())
+    check_not_freed(pointer.addr()).map_err(|error| error.context(format_args!("`{name}`")))
 }
 
 /// The `count` elements at `start`, which may be null if there are none.
@@ -132,6 +132,7 @@ pub(crate) unsafe fn array<T: Copy, U>(
 ///
 /// `start` points to a struct whose first field is its size. Any bytes are a valid `T`.
 pub(crate) unsafe fn sized<T: Growing>(name: &str, start: *const T) -> Result<T> {
+    check_pointer(name, start)?;
     // SAFETY: that is its first field.
     let size = unsafe { start.cast::<usize>().read_unaligned() };
     check_size::<T>(name, size, T::FIRST_SIZE)?;

@@ -89,6 +89,8 @@ pub unsafe extern "C" fn uvm_launch(
     let argument = argument.expose_provenance();
     let submit = || {
         let Some(kernel) = kernel else { fail!(InvalidValue, "`kernel` is null") };
+        uvm_runtime::internal::check_not_freed(argument)
+            .map_err(|error| error.context("`argument`"))?;
         // A trace knows a launch that has no name by the caller's line, which says more.
         let unnamed = || {
             if trace::is_enabled() { Launch::new() } else { Launch::named(format!("{kernel:p}")) }

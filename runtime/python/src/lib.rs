@@ -70,8 +70,10 @@ mod _native {
         internal::Bytes(bytes).to_string()
     }
 
+    /// The package calls this before it hands out a view.
     #[pyfunction]
     fn check_process() -> PyResult<()> {
+        internal::reclaim_signal();
         internal::check_process().map_err(crate::raise)
     }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use uvm_runtime::internal::fail;
+use uvm_runtime::internal::{self, Faults, fail};
 use uvm_runtime::{Access, Advice, BufferFlags, Builder, CudaDevice, Location, ThreadDevice};
 
 use crate::lender::Lender;
@@ -163,6 +163,10 @@ impl Runtime {
     fn counters(&self, py: Python<'_>) -> PyResult<String> {
         let counters = call(py, || Ok(self.0.counters()))?;
         serde_json::to_string(&counters).map_err(|error| PyValueError::new_err(error.to_string()))
+    }
+
+    fn uses_signals(&self) -> bool {
+        internal::faults(&self.0) == Faults::Signal
     }
 
     fn is_user_mode_only(&self) -> bool {

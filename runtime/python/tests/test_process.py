@@ -188,3 +188,28 @@ def test_the_interpreter_can_exit_with_everything_in_use(run):
             stream.prefetch(x, location)
     """)
     assert output == ""
+
+
+@pytest.mark.parametrize("first", [True, False])
+def test_faulthandler_gets_only_wild_touches_where_signals_serve_faults(run, monkeypatch, first):
+    monkeypatch.setenv("UVM_FAULTS", "signal")
+    output = run(
+        f"""
+        import ctypes, faulthandler
+        import numpy as np
+        import uvm
+
+        if {first}:
+            faulthandler.enable()
+        rt = uvm.Runtime(uvm.ThreadDevice("4M"))
+        x = rt.alloc_from([7])
+        view = np.asarray(x)
+        for change in [faulthandler.enable, faulthandler.disable, faulthandler.enable]:
+            rt.stream().prefetch(x, 0).wait()
+            change()
+            print(view[0], end=" ", flush=True)
+        ctypes.string_at(8)
+        """,
+        status=-11,
+    )
+    assert output.startswith("7 7 7 Fatal Python error: Segmentation fault")

@@ -105,6 +105,10 @@ impl Runtime {
             _ => {}
         }
 
+        if copies {
+            let freed = |error| crate::ErrorKind::InvalidHostPointer.error(error);
+            crate::internal::check_not_freed(host.addr()).map_err(freed)?;
+        }
         let engine = &self.shared.engine;
         let allocation = if uses {
             let addresses = self.check_host_memory(host.expose_provenance(), size)?;

@@ -11,9 +11,6 @@ use super::{Function, GpuStream};
 use crate::stream::{Uses, Work};
 use crate::{Access, Device, Event, Grid, Launch, Result, Status, Stream};
 
-/// More dynamic shared memory than this must be asked for.
-const DEFAULT_SHARED_MEMORY: usize = 48 << 10;
-
 /// The shape of a launch. A CUDA block is a group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -222,14 +219,7 @@ impl GpuKernel {
         let narrow = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
         let ([gx, gy, gz], [bx, by, bz]) = (grid.size().map(narrow), block.size().map(narrow));
         let (function, shared) = (self.function.raw(), narrow(shared_memory));
-        if shared_memory > DEFAULT_SHARED_MEMORY {
-            let attribute =
-                cu::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
-            // SAFETY: the function is loaded, and the driver checks the value.
-            gpu_stream.context.call("asking for shared memory", || unsafe {
-                cu::cuFuncSetAttribute(function, attribute, shared as i32)
-            })?;
-        }
+        self.function.allow_shared_memory(shared_memory)?;
         let control = if self.is_controlled() { gpu_stream.control()? } else { 0 }.to_ne_bytes();
         let params = self.params.0.iter().map(|param| param.as_deref().unwrap_or(&control));
         let mut params: Vec<*mut c_void> =

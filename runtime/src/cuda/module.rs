@@ -4,6 +4,8 @@ use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::Arc;
 
+use parking_lot::Mutex;
+use uvm::cuda::sys::CUfunction_attribute as Attribute;
 use uvm::cuda::{Context, check, sys as cu};
 use uvm::fail;
 
@@ -29,6 +31,8 @@ struct Entry {
     module: Module,
     raw: cu::CUfunction,
     name: String,
+    /// The dynamic shared memory that its launches may have so far.
+    shared_memory: Mutex<usize>,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -127,7 +131,12 @@ impl Module {
             );
         }
         check(status, "finding a kernel")?;
-        Ok(Function(Arc::new(Entry { module: self.clone(), raw, name: name.to_owned() })))
+        Ok(Function(Arc::new(Entry {
+            module: self.clone(),
+            raw,
+            name: name.to_owned(),
+            shared_memory: Mutex::new(0),
+        })))
     }
 }
 
@@ -142,6 +151,26 @@ impl Function {
     /// The kernel's name.
     pub fn name(&self) -> &str {
         &self.0.name
+    }
+
+    /// Lets launches have `bytes` of dynamic shared memory. By default that and the kernel's static
+    /// part get 48 KiB together. The limit is never lowered, since other streams may rely on it.
+    pub(super) fn allow_shared_memory(&self, bytes: usize) -> Result<()> {
+        const LIMIT: Attribute = Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+        const DOING: &str = "asking for shared memory";
+        let (mut allowed, mut limit) = (self.0.shared_memory.lock(), 0);
+        if bytes > *allowed {
+            let wanted = i32::try_from(bytes).unwrap_or(i32::MAX);
+            let (context, raw) = (self.context(), self.raw());
+            // SAFETY: the function is loaded, and the call only writes `limit`.
+            context.call(DOING, || unsafe { cu::cuFuncGetAttribute(&mut limit, LIMIT, raw) })?;
+            if wanted > limit {
+                // SAFETY: the function is loaded, and the driver checks the value.
+                context.call(DOING, || unsafe { cu::cuFuncSetAttribute(raw, LIMIT, wanted) })?;
+            }
+            *allowed = wanted.max(limit) as usize;
+        }
+        Ok(())
     }
 
     pub(super) fn raw(&self) -> cu::CUfunction {

@@ -5,7 +5,7 @@
 
 pub mod exec;
 
-pub use uvm::{Bytes, copy, cuda, fail, gang, machine, spawn, trace, warn};
+pub use uvm::{Bytes, Faults, copy, cuda, fail, gang, machine, reclaim_signal, spawn, trace, warn};
 
 use crate::cuda::Reach;
 use crate::{Builder, DeviceKind, Result, Runtime};
@@ -13,6 +13,21 @@ use crate::{Builder, DeviceKind, Result, Runtime};
 /// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
 pub fn check_process() -> Result<()> {
     uvm::Engine::check_process()
+}
+
+/// How the process hears of touches.
+pub fn faults(runtime: &Runtime) -> Faults {
+    runtime.shared.engine.faults()
+}
+
+/// Fails if `address` is one of uvm's, and nothing is allocated there.
+#[inline]
+pub fn check_not_freed(address: usize) -> Result<()> {
+    let is_freed = || !Runtime::is_allocated(address) && uvm::is_managed_or_free(address);
+    if uvm::is_in_space(address) && check_process().is_ok() && is_freed() {
+        fail!(InvalidValue, "{address:#x} is not in a live allocation of any runtime");
+    }
+    Ok(())
 }
 
 /// Waits for all the work that is queued on the GPU whose kernels can use the memory at `address`.

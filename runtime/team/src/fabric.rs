@@ -85,7 +85,7 @@ impl Fabric {
         } else if let Some(start) = self.file_offset(pe, address) {
             staged(source.len(), |offset, stage| {
                 Target::from(&mut *stage).fill(source.part(offset, PIECE));
-                self.segment.file().write_all_at(stage, (start + offset) as u64)
+                self.segment.file()?.write_all_at(stage, (start + offset) as u64)
             })?;
         } else if let Some(network) = &self.network {
             // SAFETY: passed on to the caller.
@@ -108,7 +108,7 @@ impl Fabric {
             target.fill(unsafe { Target::in_heap(address, target.len()) }.source());
         } else if let Some(start) = self.file_offset(pe, address) {
             staged(target.len(), |offset, stage| {
-                self.segment.file().read_exact_at(stage, (start + offset) as u64)?;
+                self.segment.file()?.read_exact_at(stage, (start + offset) as u64)?;
                 target.part(offset, PIECE).fill((&*stage).into());
                 Ok(())
             })?;

@@ -79,7 +79,7 @@ impl Job {
         let (reader, writer) = io::pipe().map_err(unavailable)?;
         let lifeline = File::from(OwnedFd::from(reader));
         let mut ticket = PROTOCOL.to_string();
-        for file in [segment.file(), &lifeline] {
+        for file in [segment.file().map_err(unavailable)?, &lifeline] {
             fcntl(file, FcntlArg::F_SETFD(FdFlag::empty())).map_err(unavailable)?;
             let words: [u64; 4] = bytemuck::cast(Descriptor::of(file).map_err(unavailable)?);
             ticket.extend(words.map(|word| format!(",{word}")));
@@ -131,6 +131,7 @@ pub(crate) fn join() -> Result<Option<(Segment, usize)>> {
     if !Standing::Joined.write(&segment, pe) {
         fail!(InvalidOperation, "another process has been PE {pe}: unset UVM_JOB to run alone");
     }
+    let lifeline = uvm::Kept::new(lifeline).map_err(unavailable)?;
     uvm::spawn("uvm-lifeline", move || watch(lifeline, &watched, pe))?;
     Ok(Some((segment, pe)))
 }
@@ -141,7 +142,7 @@ fn read_ticket(ticket: &str) -> Option<[Descriptor; 2]> {
 }
 
 /// Ends the process when the launcher lets go of the lifeline.
-fn watch(mut lifeline: File, segment: &Segment, pe: usize) {
+fn watch(mut lifeline: uvm::Kept, segment: &Segment, pe: usize) {
     if lifeline.read_to_end(&mut Vec::new()).is_err() {
         return;
     }

@@ -22,7 +22,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 use nix::fcntl::{FallocateFlags, fallocate};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
-use uvm::{Bytes, CHUNK_SIZE, Error, ErrorKind, Result, fail};
+use uvm::{Bytes, CHUNK_SIZE, Error, ErrorKind, Kept, Result, fail};
 
 use crate::round::{Note, PIECE, Round, Seat};
 use crate::table::SLOTS;
@@ -58,7 +58,7 @@ struct Letter {
 
 #[derive(Debug)]
 pub(crate) struct Segment {
-    file: File,
+    file: Kept,
     control: MmapRaw,
     places: usize,
     spins: usize,
@@ -81,11 +81,11 @@ impl Segment {
         // A core dump would fill every hole.
         control.advise(Advice::DontDump).map_err(unavailable)?;
         let spins = if places <= uvm::machine::cores() { SPINS } else { 0 };
-        Ok(Self { file, control, places, spins })
+        Ok(Self { file: Kept::new(file).map_err(unavailable)?, control, places, spins })
     }
 
-    pub(crate) fn file(&self) -> &File {
-        &self.file
+    pub(crate) fn file(&self) -> io::Result<&File> {
+        self.file.get()
     }
 
     /// A word for each PE, in which it tells the launcher how far it has got.
@@ -97,7 +97,7 @@ impl Segment {
 
     /// Makes room for heaps of `size` bytes.
     pub(crate) fn add_heaps(&self, size: usize) -> Result<()> {
-        grow(&self.file, self.heap_offset(self.places, size))
+        grow(self.file().map_err(unavailable)?, self.heap_offset(self.places, size))
     }
 
     /// Where in the file the heap of `place` begins.
@@ -108,7 +108,8 @@ impl Segment {
     /// Gives back the memory behind `len` bytes of the file. They read as zero.
     pub(crate) fn erase(&self, offset: usize, len: usize) -> Result<()> {
         let mode = FallocateFlags::FALLOC_FL_PUNCH_HOLE | FallocateFlags::FALLOC_FL_KEEP_SIZE;
-        fallocate(&self.file, mode, offset as i64, len as i64).map_err(unavailable)
+        fallocate(self.file().map_err(unavailable)?, mode, offset as i64, len as i64)
+            .map_err(unavailable)
     }
 
     fn mailbox(&self, place: usize, slot: usize) -> &Mailbox {

@@ -142,7 +142,7 @@ impl Card {
         Ok(Self {
             heap_size: heap_size as u64,
             node: if ipc { node.finish() | 1 } else { 0 },
-            segment: Descriptor::of(fabric.segment.file()).map_err(unavailable)?,
+            segment: fabric.segment.file().and_then(Descriptor::of).map_err(unavailable)?,
         })
     }
 
@@ -212,7 +212,7 @@ fn map_heaps<'a>(
     let (segment, mut peers) = (&fabric.segment, fabric.peers.clone());
     for (&pe, range) in ranges {
         let offset = segment.heap_offset(peers[pe].place.expect("a neighbour has a place"), size);
-        peers[pe].heap = Some(range.map(segment.file(), offset)?);
+        peers[pe].heap = Some(range.map(segment.file().map_err(unavailable)?, offset)?);
     }
     Ok(peers)
 }

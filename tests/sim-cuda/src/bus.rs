@@ -93,6 +93,22 @@ impl Bus {
         Ok(())
     }
 
+    /// Waits until all of `addresses`, which have been touched, can be reached.
+    fn wait_until_open(&mut self, addresses: impl Iterator<Item = usize> + Clone) -> Result {
+        loop {
+            let is_open = |address| match self.footprint.find(address).map(|it| &*it.backing) {
+                Some(Backing::Registered(pin)) => {
+                    self.steady.get_or_insert_with(Steady::new).is_open(pin, address)
+                }
+                _ => true,
+            };
+            if addresses.clone().all(is_open) {
+                return Ok(());
+            }
+            self.idle()?;
+        }
+    }
+
     /// Translates an address that has been touched.
     fn translate(&mut self, address: usize, access: Access) -> Result<Translation> {
         let mapping = self.footprint.find(address).expect("it was touched");
@@ -143,6 +159,7 @@ impl Bus {
             self.flush()?;
         }
         self.touch(at)?;
+        self.wait_until_open([at].into_iter())?;
         let entry = self.translate(at, access)?;
         if size > entry.gpu.end - at {
             return Err(self.footprint.illegal(at, "and ran past the end of its mapping"));
@@ -192,6 +209,7 @@ impl Bus {
         while done < bytes {
             self.flush()?;
             starts.iter().try_for_each(|(start, _)| self.touch(start + done))?;
+            self.wait_until_open(starts.iter().map(|(start, _)| start + done))?;
             let (mut places, mut length) = ([os::pointer(0); N], GRANULE.min(bytes - done));
             for (place, (start, access)) in places.iter_mut().zip(starts) {
                 let Translation { gpu, cpu, .. } = self.translate(start + done, access)?;

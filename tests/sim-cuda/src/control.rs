@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `SIM_CUDA_CARD_MIB` | The card's size. The default is 2048 |
 //! | `SIM_CUDA_TAKEN_MIB` | How much of the card another process has taken |
+//! | `SIM_CUDA_IGNORE_HINTS` | If set, reservations never get the addresses that they ask for |
 //! | `SIM_CUDA_FAIL` | Calls that fail, as `cuMemCreate:3:2,...`: the name, which call, and the error |
 //!
 //! Calls are named without their `_v2`, and counted from 1.

@@ -59,6 +59,9 @@ unsafe fn forward(number: c_long, [a, b, c, d, e, f]: [usize; 6]) -> isize {
             let replaced = if d as c_int & libc::MREMAP_FIXED != 0 { pages(e, c) } else { 0..0 };
             pages::follow(&[replaced, kept.end..old.end], kept, call)
         }
+        libc::SYS_mprotect => {
+            pages::follow_access(pages(a, b), c as c_int != libc::PROT_NONE, call)
+        }
         libc::SYS_mmap if d as c_int & libc::MAP_FIXED == 0 => call(),
         libc::SYS_madvise if !drops.contains(&(c as c_int)) => call(),
         libc::SYS_mmap | libc::SYS_munmap | libc::SYS_madvise => {
@@ -90,6 +93,8 @@ replace! {
         libc::SYS_mmap, [at, bytes, rights as _, flags as _, file as _, offset];
     mmap64(at: usize, bytes: usize, rights: c_int, flags: c_int, file: c_int, offset: usize) -> isize =
         libc::SYS_mmap, [at, bytes, rights as _, flags as _, file as _, offset];
+    mprotect(at: usize, bytes: usize, rights: c_int) -> c_int =
+        libc::SYS_mprotect, [at, bytes, rights as _, 0, 0, 0];
     munmap(at: usize, bytes: usize) -> c_int =
         libc::SYS_munmap, [at, bytes, 0, 0, 0, 0];
     madvise(at: usize, bytes: usize, advice: c_int) -> c_int =

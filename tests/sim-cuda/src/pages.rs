@@ -29,6 +29,8 @@ struct Run {
     gpu: usize,
     /// Where the CPU has the bytes now.
     cpu: Range<usize>,
+    /// False while the CPU has made them inaccessible, which the simulation cannot see through.
+    is_open: bool,
     /// Owns the bytes once the program has dropped them.
     _orphanage: Option<Arc<Area>>,
 }
@@ -43,7 +45,10 @@ impl Pin {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let id = NEXT.fetch_add(1, Relaxed);
         OWNER.store(std::process::id(), Relaxed);
-        PINS.write().0.insert(id, vec![Run { gpu: range.start, cpu: range, _orphanage: None }]);
+        PINS.write().0.insert(
+            id,
+            vec![Run { gpu: range.start, cpu: range, is_open: true, _orphanage: None }],
+        );
         Self(id)
     }
 }
@@ -64,9 +69,18 @@ impl Steady {
 
     /// The GPU addresses of the run of `pin` that holds `address`, and where the CPU has that run.
     pub(crate) fn locate(&self, pin: &Pin, address: usize) -> (Range<usize>, usize) {
-        let runs = &self.0.0[&pin.0];
-        let run = &runs[runs.partition_point(|run| run.gpu <= address) - 1];
+        let run = self.run(pin, address);
         (run.gpu..run.gpu + run.cpu.len(), run.cpu.start)
+    }
+
+    /// Whether that run can be reached now.
+    pub(crate) fn is_open(&self, pin: &Pin, address: usize) -> bool {
+        self.run(pin, address).is_open
+    }
+
+    fn run(&self, pin: &Pin, address: usize) -> &Run {
+        let runs = &self.0.0[&pin.0];
+        &runs[runs.partition_point(|run| run.gpu <= address) - 1]
     }
 }
 
@@ -109,6 +123,24 @@ impl Pins {
             self.relocate(&pages, area.start, Some(&area));
         }
     }
+}
+
+/// Makes a system `call` that makes the pages at `range` accessible, or not.
+pub(crate) fn follow_access<E>(
+    range: Range<usize>,
+    is_open: bool,
+    call: impl FnOnce() -> Result<usize, E>,
+) -> Result<usize, E> {
+    if OWNER.load(Relaxed) != std::process::id() || PINS.read().within(&range).next().is_none() {
+        return call();
+    }
+    let mut pins = PINS.write();
+    let outcome = call()?;
+    // This splits the runs at the ends of the range.
+    pins.relocate(&range, range.start, None);
+    let runs = pins.0.values_mut().flatten().filter(|run| overlap(&run.cpu, &range));
+    runs.for_each(|run| run.is_open = is_open);
+    Ok(outcome)
 }
 
 /// Makes a system `call` that drops the pages at `dropped` and moves those at `moved` to the

@@ -111,6 +111,7 @@ impl Table {
     /// Reserves `wanted` if it is free, and otherwise as many addresses elsewhere.
     pub(crate) fn reserve(&mut self, wanted: Range<usize>, alignment: usize) -> Result<usize> {
         let is_free = wanted.start != 0
+            && std::env::var_os("SIM_CUDA_IGNORE_HINTS").is_none()
             && wanted.start.is_multiple_of(alignment)
             && !self.is_reserved(&wanted)
             && !self.believed_mapped.iter().any(|mapped| overlap(mapped, &wanted));

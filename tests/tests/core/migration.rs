@@ -30,8 +30,8 @@ fn the_range_is_reserved_and_addresses_are_reused() {
         assert!(mappings().contains(&reserved));
 
         let mut first = rt.zeroed::<u8>(3 * MIB).unwrap();
-        assert!(mappings().contains(&(DEFAULT_BASE, DEFAULT_BASE + 4 * MIB, "rw-p".to_owned())));
         first.fill(7);
+        assert!(mappings().contains(&(DEFAULT_BASE + 4 * MIB, reserved.1, reserved.2.clone())));
         drop(first);
         assert!(mappings().contains(&reserved));
 

@@ -1,11 +1,12 @@
-//! Loans that end after work on the program's own CUDA streams.
+//! Living beside the program's own use of CUDA: its streams, its captures and its pinned memory.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
-use std::{ptr, thread};
+use std::{ptr, slice, thread};
 
-use uvm_runtime::internal::cuda::sys as cu;
-use uvm_runtime::{Access, DeviceKind};
+use uvm_runtime::cuda::{Geometry, Params};
+use uvm_runtime::internal::cuda::{Context, sys as cu};
+use uvm_runtime::{Access, BufferFlags, DeviceKind, Launch};
 use uvm_tests::Child;
 
 use crate::kit::{Kit, Words};
@@ -61,4 +62,67 @@ fn a_loan_does_not_wait_for_another_threads_default_stream() {
         slow.wait().unwrap();
         assert_eq!(ended, (true, false));
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_capture_on_another_thread_neither_ends_a_loan_nor_is_spoilt_by_it() {
+    Child::new().check(|| {
+        let kit = Kit::new(DeviceKind::Cuda, 2);
+        let (flags, control, x) = (kit.flags(), kit.flags(), kit.numbered(1));
+        let loan = kit.stream.device().lend(&[((&x).into(), Access::Read)]).unwrap();
+        let (mut stream, mut graph) = (ptr::null_mut(), ptr::null_mut());
+        let global = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL;
+        // SAFETY: the buffers outlive the wait for the kernel, and each call gets what one before made.
+        unsafe {
+            linger(&flags, &control);
+            let ended = loan.end_after(PER_THREAD.cast()).unwrap();
+            cu::cuStreamCreate(&mut stream, 1).result().unwrap();
+            cu::cuStreamBeginCapture_v2(stream, global).result().unwrap();
+            thread::sleep(Duration::from_millis(20));
+            assert!(!ended.is_finished());
+            flags[1].store(1, SeqCst);
+            ended.wait().unwrap();
+            cu::cuStreamEndCapture(stream, &mut graph).result().unwrap();
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn memory_that_is_pinned_already_can_be_borrowed_and_stays_pinned() {
+    let [first, second] = [(); 2].map(|()| Kit::new(DeviceKind::Cuda, 2));
+    let (gpu, mut pinned) = (Context::get(0).unwrap(), ptr::null_mut());
+    // SAFETY: the call only writes `pinned`.
+    gpu.call("pinning", || unsafe { cu::cuMemHostAlloc(&mut pinned, 1 << 16, 0) }).unwrap();
+    let theirs = first.rt.host_buffer::<u8>(1 << 16).unwrap();
+    for start in [pinned.cast(), theirs.as_ptr().cast_mut()] {
+        let flags = BufferFlags::FORCE_HOST | BufferFlags::USE_HOST_POINTER;
+        // SAFETY: the memory outlives the buffer, and only the kernels use it.
+        let (buffer, words) = unsafe {
+            let part = start.add(4096);
+            part.write_bytes(0, 4096);
+            (
+                second.rt.create_buffer(flags, 4096, part).unwrap(),
+                slice::from_raw_parts(part.cast(), 512),
+            )
+        };
+        second.add(words, 1).wait().unwrap();
+        drop(buffer);
+        first.add_as(Launch::new(), 1, words, 1).wait().unwrap();
+        assert!(words.iter().all(|word| word.load(SeqCst) == 2));
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_launch_gets_its_shared_memory_whatever_the_kernel_has_by_itself() {
+    let kit = Kit::new(DeviceKind::Cuda, 2);
+    let x = kit.numbered(1);
+    for kibibytes in [48, 60, 1, 50] {
+        let params = Params::new().pointer(x.as_ptr()).value(1u64).value(1u64).value(1u64);
+        let geometry = Geometry::new(1, 1).shared_memory(kibibytes << 10);
+        kit.launch(Launch::new(), ("add", geometry, params), 1, |_| ()).wait().unwrap();
+    }
+    assert_eq!(x[0].load(SeqCst), 4);
 }

@@ -265,3 +265,33 @@ fn a_runtime_that_ends_beside_anothers_kernel_leaves_nothing_pinned() {
         }
     });
 }
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_driver_that_refuses_the_addresses_is_reported_exactly() {
+    Child::new().env("SIM_CUDA_IGNORE_HINTS", "1").check(|| {
+        let rt = Runtime::builder().cuda_device(CHUNK_SIZE).build().unwrap();
+        let error = rt.zeroed::<u8>(1).unwrap_err().to_string();
+        assert!(
+            error.contains("(CUDA 13.0) was asked twice for 64 GiB at 0x90000000000"),
+            "{error}"
+        );
+    });
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn a_library_called_libcuda_so_is_not_taken_for_the_driver() {
+    let directory = tempfile::tempdir().unwrap();
+    let stub = directory.path().join("libcuda.so");
+    let mut cc = std::process::Command::new("cc");
+    assert!(cc.args(["-shared", "-xc", "/dev/null", "-o"]).arg(stub).status().unwrap().success());
+    let usual = std::env::var("LD_LIBRARY_PATH").unwrap();
+    let child =
+        Child::new().env("LD_LIBRARY_PATH", format!("{}:{usual}", directory.path().display()));
+    child.check(|| {
+        std::fs::remove_dir_all(&directory).unwrap();
+        let kit = Kit::new(DeviceKind::Cuda, 1);
+        assert_eq!(kit.sum(&kit.numbered(1)[..4]), 6);
+    });
+}

@@ -6,10 +6,10 @@ use std::{ptr, thread};
 
 use uvm_runtime::Location::Host;
 use uvm_runtime::{Advice, Builder, CHUNK_SIZE, Runtime};
-use uvm_tests::{Child, DEVICE, WORDS, exact, is_numbered, layout, numbered};
+use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered};
 
 use crate::intercept::Call;
-use crate::support::{send, with_each_mover};
+use crate::support::{send, with_userfaultfd};
 use crate::usage::Usage;
 
 /// Writes to the second of three chunks after its frame has arrived and before it is protected.
@@ -40,15 +40,17 @@ fn slip_a_write_in(builder: Builder) {
 #[test]
 fn a_write_before_the_protection_leaves_one_copy() {
     // A thread can have only one filter that asks.
-    with_each_mover(|mover| {
-        thread::spawn(move || slip_a_write_in(exact(3).mover(mover))).join().unwrap();
+    with_userfaultfd(|| {
+        for mover in movers() {
+            thread::spawn(move || slip_a_write_in(exact(3).mover(mover))).join().unwrap();
+        }
     });
 }
 
 #[test]
 #[ignore = "needs a GPU"]
 fn a_write_before_the_protection_is_seen_when_the_other_copy_is_on_a_gpu() {
-    Child::new().check(|| slip_a_write_in(Runtime::builder().cuda_device(4 * CHUNK_SIZE)));
+    with_userfaultfd(|| slip_a_write_in(Runtime::builder().cuda_device(4 * CHUNK_SIZE)));
 }
 
 #[test]
@@ -57,7 +59,7 @@ fn duplicating_from_a_gpu_needs_one_spare_frame_for_each_lane() {
     const CHUNKS: usize = 32;
     const LANES: usize = 2;
     static PEAK: AtomicUsize = AtomicUsize::new(0);
-    Child::new().check(|| {
+    with_userfaultfd(|| {
         Call::PROTECT.intercept(|_| {
             PEAK.fetch_max(Usage::now().frames, Relaxed);
             Ok(())

@@ -23,6 +23,7 @@ pub(crate) struct Call {
 impl Call {
     pub(crate) const USERFAULTFD: Self =
         Self { number: libc::SYS_userfaultfd, index: 0, mask: 0, value: 0 };
+    pub(crate) const HANDSHAKE: Self = Self::with(libc::SYS_ioctl, 1, 0xC018_AA3F);
     pub(crate) const MOVE: Self = Self::with(libc::SYS_ioctl, 1, 0xC028_AA05);
     pub(crate) const COPY: Self = Self::with(libc::SYS_ioctl, 1, 0xC028_AA03);
     pub(crate) const WAKE: Self = Self::with(libc::SYS_ioctl, 1, 0x8010_AA02);

@@ -2,17 +2,18 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, thread};
+use std::{env, fs, ptr};
 
 use nix::errno::Errno;
 use nix::sys::mman::ProtFlags;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use uvm_runtime::Location::Host;
-use uvm_runtime::{Advice, Builder, CHUNK_SIZE, DEFAULT_BASE, ErrorKind, GIB, MIB, TIB};
-use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, numbered};
+use uvm_runtime::internal::{self, Faults};
+use uvm_runtime::{Advice, Builder, CHUNK_SIZE, DEFAULT_BASE, ErrorKind, GIB, MIB, Mover, TIB};
+use uvm_tests::{Child, DEVICE, WORDS, exact, is_numbered, layout, numbered};
 
 use crate::intercept::Call;
-use crate::support::{PAGE, amid, assert_error, isolated, map, send, with_each_mover};
+use crate::support::{PAGE, amid, assert_error, each_apart, isolated, map, send, with_each_mover};
 use crate::usage::{Usage, field};
 
 fn assert_works(builder: Builder) {
@@ -23,16 +24,42 @@ fn assert_works(builder: Builder) {
 }
 
 #[test]
-fn userfaultfd_is_blocked_by_seccomp() {
-    isolated(|| {
-        for errno in [Errno::EPERM, Errno::ENOSYS] {
-            let blocked = thread::spawn(move || {
-                Call::USERFAULTFD.intercept(move |_| Err(errno));
-                exact(1).user_mode_only(true).build().unwrap_err()
-            });
-            assert_error(&blocked.join().unwrap(), ErrorKind::Unavailable, "docs/containers.md");
+fn where_userfaultfd_is_blocked_signals_serve_the_faults_unless_it_was_asked_for() {
+    let body = |&(errno, wanted): &(Errno, &str)| {
+        // SAFETY: the process has no other thread that reads the environment.
+        unsafe { env::set_var("UVM_FAULTS", wanted) };
+        Call::USERFAULTFD.intercept(move |_| Err(errno));
+        match exact(1).build() {
+            Ok(rt) => assert!(wanted.is_empty() && internal::faults(&rt) == Faults::Signal),
+            Err(error) => {
+                return assert_error(&error, ErrorKind::Unavailable, "docs/containers.md");
+            }
         }
         assert_works(exact(1));
+        assert_error(
+            &exact(1).mover(Mover::Move).build().unwrap_err(),
+            ErrorKind::Unavailable,
+            "signals",
+        );
+    };
+    let cases = [(Errno::EPERM, ""), (Errno::ENOSYS, ""), (Errno::EPERM, "userfaultfd")];
+    each_apart(&cases, body, |_, ended| assert!(ended.status.success(), "{}", ended.output));
+}
+
+#[test]
+fn a_kernel_without_exact_addresses_still_uses_userfaultfd() {
+    Child::new().unprivileged().env("UVM_FAULTS", "").check(|| {
+        static REFUSED: AtomicU64 = AtomicU64::new(0);
+        Call::HANDSHAKE.intercept(|[_, _, request, ..]| {
+            // SAFETY: the caller waits, and its request is the version and then the features.
+            let features =
+                unsafe { ptr::with_exposed_provenance::<u64>(request as usize).add(1).read() };
+            REFUSED.fetch_add(features >> 11 & 1, Relaxed);
+            if features >> 11 & 1 == 0 { Ok(()) } else { Err(Errno::EINVAL) }
+        });
+        assert_works(exact(1));
+        assert_eq!(internal::faults(&exact(1).build().unwrap()), Faults::Userfaultfd);
+        assert_eq!(REFUSED.load(Relaxed), 1);
     });
 }
 

@@ -2,7 +2,9 @@
 
 #![allow(unsafe_code)]
 
+mod descriptors;
 mod duplicates;
+mod guest;
 mod intercept;
 mod loans;
 mod machines;
@@ -11,6 +13,7 @@ mod process;
 mod races;
 mod scale;
 mod service;
+mod signals;
 mod support;
 mod system_calls;
 mod usage;

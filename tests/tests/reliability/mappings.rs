@@ -9,9 +9,11 @@ use nix::errno::Errno;
 use nix::sys::mman::{ProtFlags, mprotect, munmap};
 use uvm_runtime::Location::Host;
 use uvm_runtime::{Advice, CHUNK_SIZE, ErrorKind, Mover, Runtime};
-use uvm_tests::{Child, DEVICE, WORDS, exact, is_numbered, layout, numbered};
+use uvm_tests::{Child, DEVICE, WORDS, exact, is_numbered, layout, numbered, uses_signals};
 
-use crate::support::{PAGE, amid, assert_error, isolated, map, send, with_each_mover};
+use crate::support::{
+    PAGE, amid, assert_error, isolated, map, send, with_each_mover, with_userfaultfd,
+};
 use crate::usage::{Usage, settle};
 
 /// Calls `body` while the process has all but about `spare` of the mappings that it may have.
@@ -52,7 +54,7 @@ fn sequential_data_costs_few_mappings() {
 #[test]
 fn scattered_touches_leave_the_last_mappings_to_the_program() {
     const CHUNKS: usize = 64;
-    isolated(|| {
+    with_userfaultfd(|| {
         with_spare_mappings(1000, || {
             let rt = exact(1).mover(Mover::Mremap).build().unwrap();
             let (mut words, before) = (rt.zeroed::<u64>(2 * CHUNKS * WORDS).unwrap(), Usage::now());
@@ -132,8 +134,8 @@ fn what_needs_a_mapping_at_the_limit_gives_an_error_and_loses_nothing() {
             assert!(is_numbered(&first) && is_numbered(&last));
             (allocation, prefetch)
         });
-        // `mremap` needs a mapping to park a frame that it has mapped.
-        assert_eq!(prefetch.is_err(), mover == Mover::Mremap);
+        // `mremap` needs a mapping to park a frame that it has mapped. Signals spend their reserve.
+        assert_eq!(prefetch.is_err(), mover == Mover::Mremap && !uses_signals());
         for error in prefetch.err().into_iter().chain([allocation.unwrap_err()]) {
             assert_error(&error, ErrorKind::OutOfResources, "vm.max_map_count");
         }

@@ -14,7 +14,7 @@ use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, fork};
 use uvm_runtime::Location::Host;
 use uvm_runtime::{CHUNK_SIZE, ErrorKind, Launch, Mover, Region};
-use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered};
+use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered, uses_signals};
 
 use crate::intercept::{Call, Gate};
 use crate::support::{READY, assert_killed, each_apart, isolated, send, touch, with_each_mover};
@@ -190,7 +190,9 @@ fn a_failure_inside_the_fault_service_aborts_with_a_message() {
             thread::park();
         }
     };
-    each_apart(&cases, body, |case, ended| assert_killed(ended, Signal::SIGABRT, case.3));
+    // Signals wake a thread without a call that could fail.
+    let cases = &cases[usize::from(uses_signals())..];
+    each_apart(cases, body, |case, ended| assert_killed(ended, Signal::SIGABRT, case.3));
 }
 
 #[test]
@@ -201,8 +203,13 @@ fn a_touch_of_pages_that_the_program_dropped_by_itself_aborts_with_a_message() {
         unsafe { libc::madvise(words.as_ptr().cast_mut().cast(), 4096, libc::MADV_DONTNEED) };
         println!("{READY}");
         touch(words.as_ptr().expose_provenance());
+        // A touch of a dropped page raises no signal. It reads as zeros, as the advice asks.
+        assert_eq!((words[1], words[512]), (0, 512));
     };
-    each_apart(&movers(), body, |_, ended| assert_killed(ended, Signal::SIGABRT, "discard"));
+    each_apart(&movers(), body, |_, ended| match uses_signals() {
+        true => assert!(ended.status.success(), "{}", ended.output),
+        false => assert_killed(ended, Signal::SIGABRT, "discard"),
+    });
 }
 
 #[test]

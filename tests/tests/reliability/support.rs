@@ -22,7 +22,12 @@ pub(crate) fn isolated(body: impl FnOnce()) {
     Child::new().unprivileged().check(body);
 }
 
-/// The same, with each mover in turn.
+/// The same for a test of what only a userfaultfd does.
+pub(crate) fn with_userfaultfd(body: impl FnOnce()) {
+    Child::new().unprivileged().env("UVM_FAULTS", "userfaultfd").check(body);
+}
+
+/// Like [`isolated`], with each mover in turn.
 pub(crate) fn with_each_mover(body: impl Fn(Mover)) {
     isolated(|| {
         for mover in movers() {

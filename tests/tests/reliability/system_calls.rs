@@ -18,7 +18,7 @@ use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered, pre
 
 use crate::intercept::Call;
 use crate::mappings::with_spare_mappings;
-use crate::support::{PAGE, amid, assert_error, isolated, send, with_each_mover};
+use crate::support::{PAGE, amid, assert_error, isolated, send, with_each_mover, with_userfaultfd};
 use crate::usage::eventually;
 
 /// `struct uffdio_move` or `struct uffdio_copy`.
@@ -122,7 +122,9 @@ fn every_error_of_a_mover_at_every_call_loses_nothing() {
                     break;
                 }
             }
-            assert!(reported > 0, "{mover}: {failure} was never reported");
+            // These may come of the program's locks or advice, so the move is tried again.
+            let is_retried = [EEXIST, EFAULT, EINVAL].contains(&failure);
+            assert!(reported > 0 || is_retried, "{mover}: {failure} was never reported");
         }
         assert_eq!(exercise(&rt, &words), []);
         assert!(rt.counters().peak_device_bytes <= 2 * CHUNK_SIZE as u64);
@@ -152,7 +154,7 @@ fn a_chunk_that_is_mapped_by_copying_is_whole_or_empty() {
         assert_eq!(present_pages(&words), CHUNK_SIZE / PAGE);
         assert!(is_numbered(&words));
     };
-    isolated(|| with_spare_mappings(1000, test));
+    with_userfaultfd(|| with_spare_mappings(1000, test));
 }
 
 #[test]

@@ -30,7 +30,8 @@ struct Serving {
 enum Finding {
     /// Nothing more: the touch would succeed, or its thread is no longer waiting.
     Served,
-    /// Nothing, it seems, and yet the thread keeps faulting.
+    /// Nothing, it seems, and yet the thread keeps faulting. The chunk has been marked busy, so that
+    /// the cause can be looked for.
     Futile,
     /// Before Linux 6.13 a frame could carry stale write protection through `mremap`. The chunk has
     /// been marked busy, so that the protection can be lifted.
@@ -62,11 +63,13 @@ pub(super) fn serve(executor: &Executor, fault: Fault) {
         failure =
             executor.run(Cause::Fault(miss.side), |tables| vec![serving.plan(tables, &miss)]).err();
     };
-    let protected = matches!(finding, Finding::Protected);
-    if protected {
-        pages.allow_writes(chunk);
+    match finding {
+        Finding::Protected => pages.allow_writes(chunk),
+        Finding::Futile => pages.diagnose(fault),
+        _ => {}
     }
-    let served = protected || matches!(finding, Finding::Served | Finding::Futile);
+    let owned = matches!(finding, Finding::Protected | Finding::Futile);
+    let served = owned || matches!(finding, Finding::Served);
     executor.update(|tables| {
         if served {
             tables.journal.fault(&fault, serving.side, serving.answer, serving.window, traced);
@@ -77,15 +80,11 @@ pub(super) fn serve(executor: &Executor, fault: Fault) {
         }
         tables.chunks.update(chunk, |state| {
             state.wanted -= 1;
-            state.busy &= !protected;
+            state.busy &= !owned;
         });
     });
     match finding {
         Finding::Queued => return,
-        Finding::Futile if pages.is_absent(fault.address) => die(format_args!(
-            "the page at {:#x} was dropped behind uvm's back, as by madvise: use discard",
-            fault.address
-        )),
         Finding::Stalled { stalls, certain: true } => die(format_args!(
             "{}, and would wait for ever: end the loan first",
             Stall::list(&stalls)
@@ -136,12 +135,12 @@ impl Serving {
         let state = tables.chunks.get(chunk);
         let busy = state.busy;
         if state.allows(fault.access) {
-            if !fault.protected || self.attempts > 0 {
-                let futile = tables.progress.is_stuck(fault.thread);
-                return Poll::Ready(if futile { Finding::Futile } else { Finding::Served });
+            let protected = fault.protected && self.attempts == 0;
+            if !protected && !tables.progress.is_stuck(fault.thread) {
+                return Poll::Ready(Finding::Served);
             }
             tables.chunks.update(chunk, |state| state.busy = true);
-            return Poll::Ready(Finding::Protected);
+            return Poll::Ready(if protected { Finding::Protected } else { Finding::Futile });
         }
         if tables.progress.was_woken(&fault) || !tables.runs.is_active(side) {
             return Poll::Ready(Finding::Served);

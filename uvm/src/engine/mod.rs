@@ -42,7 +42,7 @@ use crate::pages::Fault;
 use crate::space::{Owner, Space};
 use crate::sys::thread::forked;
 use crate::trace::Tracer;
-use crate::{Counters, DeviceInfo, Location, Mover, Result, ThreadId, fail};
+use crate::{Counters, DeviceInfo, Faults, Location, Mover, Result, ThreadId, fail};
 
 /// The memory manager of one runtime.
 pub struct Engine {
@@ -62,6 +62,11 @@ impl Engine {
     /// The mover in use.
     pub fn mover(&self) -> Mover {
         self.mover
+    }
+
+    /// How the process hears of touches.
+    pub fn faults(&self) -> Faults {
+        self.space.faults().kind()
     }
 
     /// The addresses that the process has reserved.

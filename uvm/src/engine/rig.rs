@@ -40,7 +40,7 @@ pub(super) fn chunk(index: usize) -> Chunk {
 
 pub(super) fn fault(thread: i32, chunk: Chunk, access: Access) -> Fault {
     let (address, thread) = (chunk.address(), ThreadId(thread));
-    Fault { address, access, protected: false, thread, received: sync::now() }
+    Fault { address, access, protected: false, registers: None, thread, received: sync::now() }
 }
 
 /// What the GPU reaches after an anchored frame has been abandoned.
@@ -217,9 +217,7 @@ impl PageTable for Part {
         }
     }
 
-    fn is_absent(&self, _: usize) -> bool {
-        false
-    }
+    fn diagnose(&self, _: Fault) {}
 
     fn wake(&self, _: Span) {}
 }

@@ -15,7 +15,7 @@ use crate::journal::Journal;
 use crate::policy::{
     Adaptive, Advisers, EvictionPolicy, Fifo, Isolated, ReadAheadPolicy, Sequential,
 };
-use crate::space::{Space, SpaceConfig};
+use crate::space::Space;
 use crate::trace::Tracer;
 use crate::{
     CHUNK_SIZE, Config, DeviceConfig, DeviceInfo, DeviceKind, Eviction, Mover, Result,
@@ -40,8 +40,7 @@ impl Engine {
         }
         let lanes =
             thread_count("copy lanes", config.copy_lanes, machine::cores().min(MAX_DEFAULT_LANES))?;
-        let Config { base, span, user_mode_only, .. } = config;
-        let space = Space::get(SpaceConfig { base, span, user_mode_only })?;
+        let space = Space::get((&config).into())?;
         let lanes = Arc::new(Gang::new("uvm-copy", lanes, || ())?);
         let (pages, mover) = space.page_table(wanted_mover(&config)?, Arc::clone(&lanes))?;
         let frames = |reserve| Frames::new(Arc::clone(&pages), Arc::clone(&lanes), reserve);

@@ -91,7 +91,9 @@ pub(super) fn allow_writes(uffd: &Userfault, chunk: Chunk) {
 /// The caller owns the chunk, and nothing relies on those pages.
 pub(super) unsafe fn empty(chunk: Chunk) {
     // SAFETY: passed on to the caller.
-    if let Err(errno) = unsafe { memory::drop_pages(chunk.into()) } {
-        die(format_args!("cannot free the pages of {chunk:?}: {errno}"));
+    match unsafe { memory::drop_pages(chunk.into()) } {
+        // The program has unmapped some of it, and the rest has been dropped.
+        Ok(()) | Err(Errno::ENOMEM) => {}
+        Err(errno) => die(format_args!("cannot free the pages of {chunk:?}: {errno}")),
     }
 }

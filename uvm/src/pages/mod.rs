@@ -1,7 +1,8 @@
 //! The CPU's page table: putting frames at their chunks' addresses, and hearing of touches.
 //!
 //! A [`FaultSource`] belongs to the process, and each engine gets a [`PageTable`] from it. Both
-//! are implemented with a userfaultfd in [`userfault`], and no other module depends on that.
+//! are implemented with a userfaultfd in [`userfault`], and with `SIGSEGV` in [`signals`] for where
+//! that is denied. No other module depends on which.
 
 #![allow(unsafe_code)]
 
@@ -9,9 +10,11 @@ mod copies;
 mod mappings;
 mod mover;
 mod scratch;
+mod signals;
 mod userfault;
 
-use std::fmt::Debug;
+use std::fmt::{self, Debug};
+use std::str::FromStr;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -19,7 +22,40 @@ pub use self::mover::Mover;
 use crate::device::Frame;
 use crate::gang::Gang;
 use crate::sys::{self, Errno};
-use crate::{Access, Chunk, Error, Result, Span, ThreadId};
+use crate::{Access, Chunk, Error, Result, Span, ThreadId, fail};
+
+/// How a process hears of touches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Faults {
+    /// Through a userfaultfd.
+    Userfaultfd,
+    /// Through `SIGSEGV`.
+    Signal,
+}
+
+impl fmt::Display for Faults {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Userfaultfd => "userfaultfd",
+            Self::Signal => "signal",
+        })
+    }
+}
+
+impl FromStr for Faults {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        match name.to_ascii_lowercase().as_str() {
+            "userfaultfd" => Ok(Self::Userfaultfd),
+            "signal" | "signals" => Ok(Self::Signal),
+            _ => fail!(
+                InvalidValue,
+                "{name:?} is not a source of faults: choose userfaultfd or signal"
+            ),
+        }
+    }
+}
 
 /// A thread that is waiting for a chunk. The message may be a duplicate, or out of date.
 #[derive(Clone, Copy, Debug)]
@@ -29,6 +65,8 @@ pub(crate) struct Fault {
     /// The page was there, but write-protected.
     pub(crate) protected: bool,
     pub(crate) thread: ThreadId,
+    /// Its stack pointer and program counter, if they came with the message.
+    pub(crate) registers: Option<(u64, u64)>,
     pub(crate) received: Instant,
 }
 
@@ -53,6 +91,9 @@ pub(crate) struct Refusal {
 }
 
 impl Refusal {
+    /// Stands for a chunk whose pages or mapping the program has changed behind uvm's back.
+    const REPLACED: Errno = Errno::ESTALE;
+
     /// Whether its pages are pinned by I/O. That passes, and is no reason to fail a hint.
     pub(crate) fn is_pinned(self) -> bool {
         self.errno == Errno::EBUSY
@@ -114,8 +155,9 @@ pub(crate) trait PageTable: Debug + Send + Sync {
     /// it cannot.
     unsafe fn abandon(&self, placed: Placed);
 
-    /// Whether the page at `address` is not in memory.
-    fn is_absent(&self, address: usize) -> bool;
+    /// Looks into a thread that keeps faulting on a chunk which is mapped for it, and is the caller's.
+    /// If the program has caused that, it sees to it that the thread stops.
+    fn diagnose(&self, fault: Fault);
 
     /// Makes the threads that wait in `span` try their touch again.
     fn wake(&self, span: Span);
@@ -123,8 +165,13 @@ pub(crate) trait PageTable: Debug + Send + Sync {
 
 /// The process's stream of faults. Its methods abort if the stream breaks (invariant 5).
 pub(crate) trait FaultSource: Debug + Send + Sync {
+    fn kind(&self) -> Faults;
+
     /// Turns a reserved, inaccessible `span` into chunks whose touches are reported.
     fn watch(&self, span: Span) -> Result<(), Errno>;
+
+    /// Notes that `span` is about to be an inaccessible reservation again.
+    fn unwatch(&self, span: Span);
 
     /// The next fault, if one has arrived.
     fn take(&self) -> Option<Fault>;
@@ -149,7 +196,16 @@ pub(crate) trait FaultSource: Debug + Send + Sync {
     ) -> Result<(Arc<dyn PageTable>, Mover)>;
 }
 
-/// Opens the best source of faults that this process is allowed.
-pub(crate) fn open(user_mode_only: bool) -> Result<Box<dyn FaultSource>> {
-    Ok(Box::new(userfault::Source::open(user_mode_only)?))
+/// Opens the `wanted` source of the faults in `space`, or else the best that this process is allowed.
+pub(crate) fn open(
+    space: Span,
+    wanted: Option<Faults>,
+    user_mode_only: bool,
+) -> Result<Box<dyn FaultSource>> {
+    let opened = (wanted != Some(Faults::Signal)).then(|| userfault::Source::open(user_mode_only));
+    match opened {
+        Some(Ok(source)) => Ok(Box::new(source)),
+        Some(Err(error)) if wanted.is_some() => Err(error),
+        _ => Ok(Box::new(signals::Source::open(space))),
+    }
 }

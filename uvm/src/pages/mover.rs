@@ -5,6 +5,8 @@
 use std::fmt;
 use std::str::FromStr;
 
+use procfs::KernelVersion;
+
 use crate::sys::memory::Segment;
 use crate::sys::thread::die;
 use crate::sys::uffd::{Short, Userfault};
@@ -15,7 +17,8 @@ use crate::{CHUNK_SIZE, Chunk, Error, Result, fail};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Mover {
-    /// `UFFDIO_MOVE`, from Linux 6.8. It is the faster one, and it leaves pinned pages alone.
+    /// `UFFDIO_MOVE`, from Linux 6.8. It is the faster one, and it leaves pinned pages alone. It is
+    /// the default from Linux 6.12.43, 6.16.2 and 6.17 on: it can crash the kernels before those.
     Move,
     /// `mremap`, for older kernels and for frames that a GPU has pinned.
     Mremap,
@@ -31,7 +34,8 @@ pub(super) struct Stuck {
 impl Mover {
     /// The mover that was asked for, or else the best one that works here.
     pub(super) fn choose(uffd: &Userfault, wanted: Option<Self>) -> Result<Self> {
-        if wanted == Some(Self::Mremap) {
+        let is_unsafe = || KernelVersion::current().is_ok_and(can_crash_in_a_move);
+        if wanted == Some(Self::Mremap) || wanted.is_none() && is_unsafe() {
             return Ok(Self::Mremap);
         }
         let probe = Segment::new(2).map_err(|e| sys::explain("probing the movers", e))?;
@@ -52,6 +56,11 @@ impl Mover {
             ),
         }
     }
+}
+
+/// Whether `UFFDIO_MOVE` of a huge page that is being migrated can crash this kernel (CVE-2025-38686).
+fn can_crash_in_a_move(KernelVersion { major, minor, patch }: KernelVersion) -> bool {
+    matches!((major, minor, patch), (6, 8..=11 | 13..=15, _) | (6, 12, ..43) | (6, 16, ..2))
 }
 
 /// Drives `UFFDIO_MOVE`, given as `call`, until `count` chunks have moved or one is stuck.
@@ -158,6 +167,15 @@ mod tests {
         let moved = present.range(TO.address()..).count();
         assert!((0..moved).all(|page| present.contains(&(TO.address() + page * PAGE))));
         (outcome, moved)
+    }
+
+    #[test]
+    fn kernels_that_a_move_can_crash_are_known() {
+        let can_crash = |release: &str| can_crash_in_a_move(release.parse().unwrap());
+        assert!(["6.8.0-45-generic", "6.12.42", "6.14.11", "6.16.1"].into_iter().all(can_crash));
+        assert!(
+            !["6.1.0", "6.12.43+deb13", "6.16.2", "6.17.0", "7.0.1"].into_iter().any(can_crash)
+        );
     }
 
     #[test]

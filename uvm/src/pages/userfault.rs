@@ -5,7 +5,7 @@
 //! mappings, they are copied instead.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Once, OnceLock};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -15,18 +15,19 @@ use super::copies::{self, Copies};
 use super::mappings::{Allowance, Homes};
 use super::mover::{Stuck, move_run};
 use super::scratch::Scratch;
-use super::{Fault, FaultSource, Mover, PageTable, Placed, Refusal, Shared};
+use super::{Fault, FaultSource, Faults, Mover, PageTable, Placed, Refusal, Shared};
 use crate::device::Frame;
 use crate::gang::{Gang, Priority};
 use crate::sys::thread::die;
-use crate::sys::uffd::Userfault;
+use crate::sys::uffd::{Listener, Userfault};
 use crate::sys::{self, Errno, memory, reserve};
-use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, ThreadId, copy};
+use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, ThreadId, copy, warn};
 
 /// The process's userfaultfd.
 #[derive(Debug)]
 pub(super) struct Source {
     uffd: Userfault,
+    listener: Listener,
     allowance: Allowance,
     /// Held from a frame's arrival by `mremap` until it is registered. Two arrivals could otherwise
     /// merge, and registering one of them would then need a mapping that may not be there.
@@ -36,32 +37,42 @@ pub(super) struct Source {
 impl Source {
     pub(super) fn open(user_mode_only: bool) -> Result<Self> {
         let uffd = Userfault::open(user_mode_only)?;
-        uffd.stop_blocking().map_err(|errno| sys::explain("setting up the userfaultfd", errno))?;
+        let listener =
+            uffd.listen().map_err(|errno| sys::explain("setting up the userfaultfd", errno))?;
         reserve::fill();
-        Ok(Self { uffd, allowance: Allowance::default(), arriving: Mutex::default() })
+        Ok(Self { uffd, listener, allowance: Allowance::default(), arriving: Mutex::default() })
     }
 }
 
 impl FaultSource for Source {
+    fn kind(&self) -> Faults {
+        Faults::Userfaultfd
+    }
+
     fn watch(&self, span: Span) -> Result<(), Errno> {
         // The span is registered before it is opened, so the kernel never fills a page by itself.
         self.uffd.watch(span).and_then(|()| memory::open(span))
     }
 
+    /// Replacing the mapping ends its registration.
+    fn unwatch(&self, _: Span) {}
+
     fn take(&self) -> Option<Fault> {
-        let event = self.uffd.take_event().unwrap_or_else(|errno| unreadable(errno))?;
+        let event =
+            self.uffd.take_event(&self.listener).unwrap_or_else(|errno| unreadable(errno))?;
         let Event::Pagefault { kind, rw, addr, thread_id } = event else { return None };
         Some(Fault {
             address: addr.addr(),
             access: if rw == ReadWrite::Write { Access::Write } else { Access::Read },
             protected: kind == FaultKind::WriteProtected,
             thread: ThreadId(thread_id.as_raw()),
+            registers: None,
             received: Instant::now(),
         })
     }
 
     fn wait(&self) {
-        self.uffd.wait().unwrap_or_else(|errno| unreadable(errno));
+        self.listener.wait().unwrap_or_else(|errno| unreadable(errno));
     }
 
     fn wake(&self, span: Span) {
@@ -95,7 +106,9 @@ impl FaultSource for Source {
 }
 
 fn unreadable(errno: Errno) -> ! {
-    die(format_args!("cannot read the userfaultfd: {errno}"))
+    die(format_args!(
+        "cannot read the userfaultfd: {errno}. Has the program closed uvm's descriptors?"
+    ))
 }
 
 /// One engine's way of moving frames.
@@ -193,8 +206,12 @@ impl PageTable for Table {
         }
     }
 
-    fn is_absent(&self, address: usize) -> bool {
-        memory::is_absent(address)
+    fn diagnose(&self, Fault { address, .. }: Fault) {
+        if memory::is_absent(address) {
+            die(format_args!(
+                "the page at {address:#x} was dropped behind uvm's back, as by madvise: use discard"
+            ));
+        }
     }
 
     fn wake(&self, span: Span) {
@@ -213,15 +230,58 @@ impl Table {
         let mut refused = Vec::new();
         for mut run in frames.chunk_by(consecutive) {
             while !run.is_empty() {
+                let ours = self.count_registered(run);
                 // SAFETY: passed on to the caller.
-                let Err(Stuck { done, errno }) = (unsafe { self.shift_run(direction, run) }) else {
-                    break;
+                let Stuck { done, errno } = match unsafe { self.shift_run(direction, &run[..ours]) }
+                {
+                    Ok(()) if ours == run.len() => break,
+                    Ok(()) => Stuck { done: ours, errno: Refusal::REPLACED },
+                    Err(stuck) => stuck,
                 };
-                refused.push((run[done], errno));
+                // SAFETY: as above.
+                let mended = unsafe { self.mend(direction, run[done], errno) };
+                refused.extend(mended.err().map(|errno| (run[done], errno)));
                 run = &run[done + 1..];
             }
         }
         refused
+    }
+
+    /// How many of the first chunks of `run` are still as uvm mapped them. A mapping that the program
+    /// has put in their place would move too, and then read as zeros.
+    fn count_registered(&self, run: &[Placed]) -> usize {
+        let is_registered = |span| self.source.uffd.is_registered(span);
+        match run.len() > 1 && is_registered(Span::new(run[0].chunk, run.len())) {
+            true => run.len(),
+            false => run.iter().take_while(|placed| is_registered(placed.chunk.into())).count(),
+        }
+    }
+
+    /// Tries once more to move a frame that was stuck with `errno`, if that may be because of the
+    /// program's locks, advice or protection.
+    unsafe fn mend(&self, direction: Direction, placed: Placed, errno: Errno) -> Result<(), Errno> {
+        if errno == Errno::ENOENT && direction == Direction::Park && memory::has_holes(placed.chunk)
+        {
+            return Err(Refusal::REPLACED);
+        }
+        if !matches!(errno, Refusal::REPLACED | Errno::EINVAL | Errno::EEXIST | Errno::EFAULT) {
+            return Err(errno);
+        }
+        let (chunk, home) = (Span::from(placed.chunk), Span::from(placed.frame.home()));
+        [chunk, home].into_iter().for_each(memory::normalize);
+        if direction == Direction::Park {
+            // SAFETY: the home of a mapped frame has only what `mlockall` has put there.
+            _ = unsafe { memory::drop_pages(home) };
+        }
+        let attempt = || match self.count_registered(&[placed]) {
+            0 => Err(Refusal::REPLACED),
+            // SAFETY: passed on to the caller.
+            _ => unsafe { self.shift_run(direction, &[placed]) }.map_err(|stuck| stuck.errno),
+        };
+        attempt().or_else(|errno| {
+            memory::open(chunk).or(Err(errno))?;
+            attempt().inspect(|()| warn_of_lost_protection())
+        })
     }
 
     /// Moves frames whose chunks and homes are both consecutive, up to the first that is stuck.
@@ -234,7 +294,8 @@ impl Table {
                 unsafe { self.remap(direction, placed) }.map_err(|errno| Stuck { done, errno })
             });
         }
-        let (chunk, home) = (run[0].chunk, run[0].frame.home());
+        let Some(first) = run.first() else { return Ok(()) };
+        let (chunk, home) = (first.chunk, first.frame.home());
         let (from, to) = if direction == Direction::Park { (chunk, home) } else { (home, chunk) };
         // SAFETY: `move_run` stays within the run, which the caller owns.
         let call = |from, to, length| unsafe { self.source.uffd.move_pages(from, to, length) };
@@ -242,11 +303,21 @@ impl Table {
     }
 
     unsafe fn remap(&self, direction: Direction, placed: Placed) -> Result<(), Errno> {
-        let Source { uffd, allowance, arriving } = self.source;
+        let Source { uffd, allowance, arriving, .. } = self.source;
         let (chunk, home) = (placed.chunk, placed.frame.home());
         if direction == Direction::Park {
+            // A GPU would go on copying the pages that it has pinned, and not their replacements.
+            if memory::has_holes(chunk) {
+                return Err(Refusal::REPLACED);
+            }
+            memory::unlock(chunk.into());
             // SAFETY: the caller owns both. The chunk stays registered, so its touches are served.
             unsafe { memory::remap(chunk.into(), home.into()) }?;
+            // The frame has brought the program's protection along.
+            if !memory::is_allowed(home.address(), Access::Write) {
+                _ = memory::open(home.into()).and(memory::open(chunk.into()));
+                warn_of_lost_protection();
+            }
             self.homes.note_arrival(home);
             return Ok(());
         }
@@ -319,6 +390,13 @@ impl Table {
     }
 }
 
+fn warn_of_lost_protection() {
+    static WARNED: Once = Once::new();
+    WARNED.call_once(|| {
+        warn("a chunk has moved, and so has lost the protection that mprotect gave it")
+    });
+}
+
 fn refusals(refused: Vec<(Placed, Errno)>) -> Vec<Refusal> {
     refused.into_iter().map(|(placed, errno)| Refusal { chunk: placed.chunk, errno }).collect()
 }
@@ -358,7 +436,7 @@ mod tests {
             chunk: chunks.span().start().after(index),
             frame: Frame::at(homes.span().start().after(index)),
         });
-        let is_at_home = |placed: Placed| !table.is_absent(placed.frame.home().address());
+        let is_at_home = |placed: Placed| !memory::is_absent(placed.frame.home().address());
 
         source.allowance.exhaust();
         // SAFETY: the chunks and frames are this test's own, and it touches only those with pages.
@@ -374,11 +452,11 @@ mod tests {
             first_byte(moved.chunk).write_volatile(2);
             assert!(table.park(&[moved, copied]).is_empty());
             assert_eq!([copied, moved].map(|placed| placed.frame.pointer().read()), [1, 2]);
-            assert!(chunks.span().iter().all(|chunk| table.is_absent(chunk.address())));
+            assert!(chunks.span().iter().all(|chunk| memory::is_absent(chunk.address())));
 
             assert!(table.map(&[copied]).is_empty());
             table.abandon(copied);
-            assert!(!is_at_home(copied) && table.is_absent(copied.chunk.address()));
+            assert!(!is_at_home(copied) && memory::is_absent(copied.chunk.address()));
         }
     }
 }

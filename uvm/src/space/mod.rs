@@ -10,16 +10,18 @@ mod free;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
 
 use self::free::FreeRanges;
 use crate::gang::Gang;
-use crate::pages::{self, Fault, FaultSource, Mover, PageTable};
+use crate::pages::{self, Fault, FaultSource, Faults, Mover, PageTable};
 use crate::sys::thread::{die, watch_for_forks};
 use crate::sys::{self, Errno, memory};
-use crate::{Bytes, CHUNK_SIZE, Chunk, Error, ErrorKind, GIB, Result, Span, TIB, fail, service};
+use crate::{
+    Bytes, CHUNK_SIZE, Chunk, Config, Error, ErrorKind, GIB, Result, Span, TIB, fail, service,
+};
 
 /// Where managed memory begins, unless a setting moves it.
 pub const DEFAULT_BASE: usize = 0x900_0000_0000;
@@ -38,7 +40,14 @@ const USUAL_SLICE: usize = 16 * SLICE_GRAIN;
 pub(crate) struct SpaceConfig {
     pub(crate) base: Option<usize>,
     pub(crate) span: Option<usize>,
+    pub(crate) faults: Option<Faults>,
     pub(crate) user_mode_only: bool,
+}
+
+impl From<&Config> for SpaceConfig {
+    fn from(&Config { base, span, faults, user_mode_only, .. }: &Config) -> Self {
+        Self { base, span, faults, user_mode_only }
+    }
 }
 
 /// Whoever serves the faults of a managed allocation.
@@ -81,14 +90,26 @@ struct Addresses {
     stranded: Vec<Span>,
 }
 
+static SPACE: OnceLock<Space> = OnceLock::new();
+
+/// Whether `address` lies in the process's space, if it has one.
+pub fn is_in_space(address: usize) -> bool {
+    SPACE.get().is_some_and(|space| space.span.contains(Chunk::containing(address)))
+}
+
+/// Whether `address` is in the space, and is not ordinary memory.
+pub fn is_managed_or_free(address: usize) -> bool {
+    SPACE.get().is_some_and(|space| space.is_managed_or_free(Chunk::containing(address).into()))
+}
+
 impl Space {
     /// The process's space, reserved on first use. It is never given up (invariant 5).
     pub(crate) fn get(config: SpaceConfig) -> Result<&'static Self> {
-        static SPACE: Mutex<(Option<&Space>, bool)> = Mutex::new((None, false));
-        let (space, served) = &mut *SPACE.lock();
-        let space = match *space {
+        static SERVED: Mutex<bool> = Mutex::new(false);
+        let mut served = SERVED.lock();
+        let space = match SPACE.get() {
             Some(space) => space,
-            None => *space.insert(Box::leak(Box::new(Self::reserve(config)?))),
+            None => Self::reserve(config).map(|space| SPACE.get_or_init(|| space))?,
         };
         if !*served {
             service::start(space)?;
@@ -115,7 +136,6 @@ impl Space {
                 Bytes(bytes)
             );
         }
-        let faults = pages::open(config.user_mode_only)?;
         let span = Span::covering(base..base + bytes);
         let doing = format!("reserving {} at {base:#x}", Bytes(bytes));
         memory::reserve(span).map_err(|errno| match errno {
@@ -125,6 +145,10 @@ impl Space {
             )),
             _ => sys::explain(doing, errno),
         })?;
+        // SAFETY: the span has just been reserved.
+        let unreserve = |_: &Error| _ = unsafe { memory::unmap(span) };
+        let faults =
+            pages::open(span, config.faults, config.user_mode_only).inspect_err(unreserve)?;
         watch_for_forks();
         let mut addresses = Addresses::default();
         addresses.free.insert(span);
@@ -140,6 +164,9 @@ impl Space {
                 InvalidOperation,
                 "an earlier runtime fixed the addresses at {start:#x}..{end:#x}"
             );
+        }
+        if config.faults.is_some_and(|faults| faults != self.faults.kind()) {
+            fail!(InvalidOperation, "an earlier runtime chose {} for faults", self.faults.kind());
         }
         if config.user_mode_only && !self.is_user_mode_only() {
             fail!(InvalidOperation, "user-mode-only must be set on the process's first runtime");
@@ -319,6 +346,7 @@ impl Space {
     ///
     /// As [`release`](Self::release).
     unsafe fn shut(&self, span: Span) -> bool {
+        self.faults.unwatch(span);
         // SAFETY: passed on to the caller.
         let inaccessible = unsafe { memory::reset(span) }.is_ok();
         if !inaccessible {
@@ -378,8 +406,8 @@ mod tests {
 
     /// A space of its own, which no fault service reads.
     fn space_at(base: usize, bytes: usize) -> Space {
-        Space::reserve(SpaceConfig { base: Some(base), span: Some(bytes), user_mode_only: true })
-            .unwrap()
+        let config = SpaceConfig { base: Some(base), span: Some(bytes), ..SpaceConfig::default() };
+        Space::reserve(config).unwrap()
     }
 
     #[test]

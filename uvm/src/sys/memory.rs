@@ -5,12 +5,14 @@ use std::fs::File;
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
 
-use memmap2::{MmapMut, MmapOptions};
 use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
+use procfs::process::{MemoryPageFlags, PageInfo, Process};
 
 use super::{Errno, reserve};
-use crate::{CHUNK_SIZE, Span};
+use crate::{Access, CHUNK_SIZE, Chunk, Span};
 
+/// The smallest size of a page.
+const PAGE: usize = 4096;
 const READ_WRITE: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
 fn pointer(span: Span) -> NonNull<c_void> {
@@ -57,10 +59,12 @@ pub(crate) unsafe fn map_shared(span: Span, file: &File, offset: usize) -> Resul
     prepare(span)
 }
 
-/// Asks for huge pages, and keeps `span` out of forks and core dumps.
+/// Asks for huge pages, and keeps `span` out of forks, core dumps and `mlockall`.
 ///
-/// Pages shared with a fork could never be moved again, and a dump would walk terabytes.
+/// Pages shared with a fork could never be moved again, a dump would walk terabytes, and a lock
+/// would fill them.
 fn prepare(span: Span) -> Result<(), Errno> {
+    unlock(span);
     // SAFETY: none of this advice changes contents or access.
     let advise = |advice| unsafe { mman::madvise(pointer(span), span.bytes(), advice) };
     // This is how `madvise` reports that it could not have another mapping.
@@ -69,6 +73,36 @@ fn prepare(span: Span) -> Result<(), Errno> {
     // A kernel built without huge pages refuses this; everything still works, more slowly.
     _ = advise(MmapAdvise::MADV_HUGEPAGE);
     Ok(())
+}
+
+/// Undoes `mlock`. Locked pages that [`remap`] moves count against the program's limit for ever.
+pub(crate) fn unlock(span: Span) {
+    // SAFETY: this changes neither contents nor access.
+    _ = unsafe { mman::munlock(pointer(span), span.bytes()) };
+}
+
+/// Undoes the program's locks and advice on `span`. They split a chunk's mapping or set it apart
+/// from its frame's home, and the kernel then refuses to move its pages.
+pub(crate) fn normalize(span: Span) {
+    _ = prepare(span);
+    for advice in [libc::MADV_NORMAL, libc::MADV_KEEPONFORK, libc::MADV_UNMERGEABLE] {
+        // SAFETY: this advice changes neither contents nor access.
+        unsafe { libc::madvise(pointer(span).as_ptr(), span.bytes(), advice) };
+    }
+}
+
+/// Calls `remap`, and calls it again if the program may have split the mapping of `chunk`.
+pub(crate) fn retry_unsplit(
+    chunk: Chunk,
+    remap: impl Fn() -> Result<(), Errno>,
+) -> Result<(), Errno> {
+    match reserve::spend_on(&remap) {
+        Err(Errno::EFAULT | Errno::EINVAL | Errno::EAGAIN) => {
+            normalize(chunk.into());
+            remap()
+        }
+        outcome => outcome,
+    }
 }
 
 /// Gives up the reservation of `span`, so that a driver can take it.
@@ -86,6 +120,61 @@ pub(crate) fn is_absent(address: usize) -> bool {
     let (page, mut state) = (ptr::without_provenance_mut(address & !0xfff), 0);
     // SAFETY: one page is asked about, so one byte is written.
     unsafe { libc::mincore(page, 1, &mut state) == 0 && state & 1 == 0 }
+}
+
+/// Whether each page of `chunk` is in memory, as far as the kernel says.
+fn presence(chunk: Chunk) -> Option<impl Iterator<Item = bool>> {
+    let mut pages = [0; CHUNK_SIZE / PAGE];
+    // SAFETY: there is a byte for each page, of any size.
+    let asked =
+        unsafe { libc::mincore(pointer(chunk.into()).as_ptr(), CHUNK_SIZE, pages.as_mut_ptr()) };
+    let count = CHUNK_SIZE / procfs::page_size() as usize;
+    (asked == 0).then(|| pages.into_iter().take(count).map(|page| page & 1 == 1))
+}
+
+/// Whether any page of `chunk` is in memory.
+pub(crate) fn has_pages(chunk: Chunk) -> bool {
+    presence(chunk).is_some_and(|pages| pages.fold(false, |any, page| any | page))
+}
+
+/// Whether any page of `chunk` has been dropped or unmapped. One that is swapped out has not.
+pub(crate) fn has_holes(chunk: Chunk) -> bool {
+    let Some(pages) = presence(chunk) else { return Errno::last() == Errno::ENOMEM };
+    let look_closer = || {
+        let page = |address| address / procfs::page_size() as usize;
+        let pages = page(chunk.address())..page(chunk.after(1).address());
+        let is_hole = |page: &PageInfo| matches!(page, PageInfo::MemoryPage(flags) if !flags.contains(MemoryPageFlags::PRESENT));
+        Some(
+            Process::myself().ok()?.pagemap().ok()?.get_range_info(pages).ok()?.iter().any(is_hole),
+        )
+    };
+    !pages.fold(true, |all, page| all & page) && look_closer() == Some(true)
+}
+
+/// Whether the mapping at `address` allows `access`. No userfaultfd watches it.
+pub(crate) fn is_allowed(address: usize, access: Access) -> bool {
+    let advice = match access {
+        Access::Read => libc::MADV_POPULATE_READ,
+        Access::Write => libc::MADV_POPULATE_WRITE,
+    };
+    let page = ptr::without_provenance_mut(address - address % procfs::page_size() as usize);
+    // SAFETY: this advice changes neither contents nor access.
+    unsafe { libc::madvise(page, 1, advice) == 0 }
+}
+
+/// Allows `access` to `span` and no more, or with none, nothing at all.
+///
+/// # Safety
+///
+/// Any touch that this forbids is a fault that will be served.
+pub(crate) unsafe fn allow(span: Span, access: Option<Access>) -> Result<(), Errno> {
+    let protection = match access {
+        None => ProtFlags::PROT_NONE,
+        Some(Access::Read) => ProtFlags::PROT_READ,
+        Some(Access::Write) => READ_WRITE,
+    };
+    // SAFETY: passed on to the caller.
+    unsafe { mman::mprotect(pointer(span), span.bytes(), protection) }
 }
 
 /// Makes a reserved `span` readable and writable.
@@ -116,18 +205,21 @@ pub(crate) fn populate(span: Span) -> Result<(), Errno> {
 pub(crate) unsafe fn drop_pages(span: Span) -> Result<(), Errno> {
     // SAFETY: passed on to the caller.
     let advise = |advice| unsafe { libc::madvise(pointer(span).as_ptr(), span.bytes(), advice) };
-    // The plain advice refuses memory that the program has locked.
+    // The advice refuses memory that the program has locked.
     let plain = Errno::result(advise(libc::MADV_DONTNEED));
-    plain.or_else(|_| Errno::result(advise(libc::MADV_DONTNEED_LOCKED))).map(drop)
+    let unlocked = |_| {
+        unlock(span);
+        Errno::result(advise(libc::MADV_DONTNEED))
+    };
+    plain.or_else(unlocked).map(drop)
 }
 
 /// Has the kernel merge the mappings in `span` that are alike. It tries only when a flag changes,
 /// so a harmless one is set and cleared again.
 pub(crate) fn merge_mappings(span: Span) {
-    for advice in [MmapAdvise::MADV_RANDOM, MmapAdvise::MADV_NORMAL] {
-        // SAFETY: this advice changes neither contents nor access.
-        _ = unsafe { mman::madvise(pointer(span), span.bytes(), advice) };
-    }
+    // SAFETY: this advice changes neither contents nor access.
+    _ = unsafe { mman::madvise(pointer(span), span.bytes(), MmapAdvise::MADV_RANDOM) };
+    normalize(span);
 }
 
 /// Moves the pages of `from` to `to`, which they replace. `from` stays mapped, and empty.
@@ -137,18 +229,24 @@ pub(crate) fn merge_mappings(span: Span) {
 /// The caller owns both spans. Nothing relies on the contents of `to`, and any touch of `from`
 /// from now on is a fault that will be served.
 pub(crate) unsafe fn remap(from: Span, to: Span) -> Result<(), Errno> {
-    let flags = MRemapFlags::MREMAP_MAYMOVE
-        | MRemapFlags::MREMAP_FIXED
-        | MRemapFlags::from_bits_retain(libc::MREMAP_DONTUNMAP);
+    let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED | libc::MREMAP_DONTUNMAP;
+    let (source, target, bytes) = (from.start().address(), to.start().address(), from.bytes());
+    // Libraries such as UCX replace the C library's `mremap` with one that drops the destination.
     // SAFETY: passed on to the caller.
-    unsafe { mman::mremap(pointer(from), from.bytes(), to.bytes(), flags, Some(pointer(to))) }?;
+    let arrived = unsafe { libc::syscall(libc::SYS_mremap, source, bytes, bytes, flags, target) };
+    if Errno::result(arrived)? as usize != target {
+        super::thread::die(format_args!(
+            "mremap sent {source:#x} to {arrived:#x}, not {target:#x}"
+        ));
+    }
     Ok(())
 }
 
 /// Anonymous memory in whole, aligned chunks, outside the space. Unmapped on drop.
 #[derive(Debug)]
 pub(crate) struct Segment {
-    _mapping: MmapMut,
+    /// Its addresses, with those that were mapped for the sake of alignment.
+    mapped: std::ops::Range<usize>,
     span: Span,
 }
 
@@ -160,18 +258,31 @@ impl Segment {
 
     /// The same for a caller that can do without, which leaves the reserve alone.
     pub(crate) fn optional(chunks: usize) -> Result<Self, Errno> {
-        let mut mapping = MmapOptions::new()
-            .len((chunks + 1) * CHUNK_SIZE)
-            .no_reserve_swap()
-            .map_anon()
-            .map_err(|error| Errno::from_raw(error.raw_os_error().unwrap_or(libc::ENOMEM)))?;
-        let start = mapping.as_mut_ptr().expose_provenance();
-        let span = Span::new(Span::inside(start..start + mapping.len()).start(), chunks);
-        prepare(span)?;
-        Ok(Self { _mapping: mapping, span })
+        let (bytes, flags) =
+            ((chunks + 1) * CHUNK_SIZE, MapFlags::MAP_PRIVATE | MapFlags::MAP_NORESERVE);
+        // It grows from one unlocked page, so that `mlockall` neither fills nor refuses it.
+        // SAFETY: the kernel chooses the addresses, and nothing else knows of them.
+        let start = unsafe {
+            let seed = mman::mmap_anonymous(None, NonZeroUsize::MIN, READ_WRITE, flags)?;
+            _ = mman::munlock(seed, PAGE);
+            _ = mman::madvise(seed, PAGE, MmapAdvise::MADV_DONTNEED);
+            let grown = mman::mremap(seed, PAGE, bytes, MRemapFlags::MREMAP_MAYMOVE, None);
+            grown.inspect_err(|_| _ = mman::munmap(seed, PAGE))?.as_ptr().expose_provenance()
+        };
+        // The seed may have brought a table of small pages along, so the chunks start after it.
+        let (mapped, first) = (start..start + bytes, Chunk::containing(start).after(1));
+        let segment = Self { span: Span::new(first, chunks), mapped };
+        prepare(segment.span).map(|()| segment)
     }
 
     pub(crate) fn span(&self) -> Span {
         self.span
+    }
+}
+
+impl Drop for Segment {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this segment's own.
+        unsafe { libc::munmap(ptr::without_provenance_mut(self.mapped.start), self.mapped.len()) };
     }
 }

@@ -2,9 +2,14 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod descriptor;
+pub(crate) mod futex;
+mod lifetime;
+mod loader;
 pub(crate) mod memory;
 pub(crate) mod process;
 pub(crate) mod reserve;
+pub(crate) mod segv;
 pub(crate) mod thread;
 pub(crate) mod uffd;
 
@@ -20,6 +25,14 @@ pub(crate) fn explain(doing: impl Display, errno: Errno) -> Error {
         Errno::ENOMEM => machine::exhausted_limit(),
         Errno::EBUSY => ErrorKind::InvalidOperation
             .error("its pages are pinned, as they are during direct I/O: try again afterwards"),
+        Errno::ESTALE => ErrorKind::InvalidOperation.error(
+            "the program has replaced or dropped its pages, as mmap, munmap and madvise can: \
+             use discard instead",
+        ),
+        Errno::EAGAIN => ErrorKind::OutOfResources.error(
+            "more memory would be locked than `ulimit -l` allows: \
+             call mlockall with MCL_FUTURE only after uvm's memory has been allocated",
+        ),
         _ => ErrorKind::Unavailable.error(errno),
     };
     cause.context(doing)

@@ -9,6 +9,7 @@ use std::sync::OnceLock;
 use parking_lot::Mutex;
 
 use super::Errno;
+use super::descriptor::Kept;
 use super::thread::ThreadId;
 
 /// How much of a stack is read.
@@ -19,21 +20,21 @@ const KEPT_THREADS: usize = 16;
 /// Looks at other threads. It keeps its files open, since opening one costs as much as reading it.
 #[derive(Default)]
 pub(crate) struct Inspector {
-    memory: OnceLock<Option<File>>,
+    memory: OnceLock<Option<Kept>>,
     /// The most recently used last.
-    threads: Mutex<Vec<(ThreadId, File)>>,
+    threads: Mutex<Vec<(ThreadId, Kept)>>,
 }
 
 impl Inspector {
     /// The stack pointer and the program counter of `thread`, unless it is running.
     pub(crate) fn registers(&self, thread: ThreadId) -> Option<(u64, u64)> {
         let mut text = [0; 256];
-        let mut read = |file: File| Some((file.read_at(&mut text, 0).ok()?, file));
+        let mut read = |file: Kept| Some((file.get().ok()?.read_at(&mut text, 0).ok()?, file));
         let kept = self.threads.lock().extract_if(.., |(id, _)| *id == thread).next();
         // A kept file fails if its thread has ended and another has the same id.
         let (length, file) = kept
             .and_then(|(_, file)| read(file))
-            .or_else(|| read(File::open(format!("/proc/self/task/{thread}/syscall")).ok()?))?;
+            .or_else(|| read(open(&format!("/proc/self/task/{thread}/syscall"))?))?;
         let mut threads = self.threads.lock();
         if threads.len() == KEPT_THREADS {
             threads.remove(0);
@@ -51,10 +52,15 @@ impl Inspector {
     pub(crate) fn stack(&self, pointer: u64) -> Vec<u64> {
         let mut bytes = [0; STACK_BYTES];
         // Where a touch would fault this fails instead, even if the stack is managed (invariant 4).
-        let memory = self.memory.get_or_init(|| File::open("/proc/self/mem").ok());
-        let read = memory.as_ref().and_then(|memory| memory.read_at(&mut bytes, pointer).ok());
+        let memory = self.memory.get_or_init(|| open("/proc/self/mem"));
+        let read =
+            memory.as_ref().and_then(|memory| memory.get().ok()?.read_at(&mut bytes, pointer).ok());
         bytes[..read.unwrap_or(0)].as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
     }
+}
+
+fn open(path: &str) -> Option<Kept> {
+    File::open(path).and_then(Kept::new).ok()
 }
 
 /// Locks `file` until it is closed, or says that somebody else has.

@@ -33,7 +33,7 @@ pub(crate) fn fill() {
 }
 
 /// Calls `attempt` until it no longer fails for want of mappings, giving up one more each time.
-pub(super) fn spend_on<T>(attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
+pub(crate) fn spend_on<T>(attempt: impl Fn() -> Result<T, Errno>) -> Result<T, Errno> {
     loop {
         match attempt() {
             Err(Errno::ENOMEM) if machine::reached_mapping_limit().is_some() && release() => {}

@@ -13,7 +13,7 @@ use nix::sys::prctl;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
 use nix::unistd;
 
-use super::Errno;
+use super::{Errno, lifetime, loader};
 use crate::{Error, ErrorKind, MIB, Result};
 
 /// The kernel's name for a thread, as a fault message gives it.
@@ -38,11 +38,13 @@ impl Display for ThreadId {
     }
 }
 
-/// Starts a thread that takes none of the program's signals.
+/// Starts a thread that takes none of the program's signals. Its `name` begins with `uvm-`.
 ///
 /// A signal handler may touch managed memory, so it must not run on a thread that a fault depends
 /// on (invariant 4).
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
+    loader::link();
+    let body = || lifetime::run_as_ours(body);
     let spawned = without_signals(|| thread::Builder::new().name(name.to_owned()).spawn(body));
     spawned.map_err(|error| cannot_start(name, error))
 }
@@ -60,7 +62,7 @@ pub(crate) fn spawn_service(
         // SAFETY: `start` is the box that was made below for this thread.
         let (name, body) = *unsafe { Box::from_raw(start.cast::<Start>()) };
         _ = prctl::set_name(name);
-        if panic::catch_unwind(AssertUnwindSafe(body)).is_err() {
+        if panic::catch_unwind(AssertUnwindSafe(|| lifetime::run_as_ours(body))).is_err() {
             die(format_args!("the thread {} panicked", name.to_string_lossy()));
         }
         ptr::null_mut()

@@ -5,18 +5,18 @@ use std::fs::File;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd, RawFd};
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
+use nix::sys::stat::fstat;
 use userfaultfd::{Event, FeatureFlags, RegisterMode, Uffd};
 
-use super::Errno;
+use super::{Errno, descriptor};
 use crate::{ErrorKind, Result, Span};
 
 const API: u64 = 0xAA;
 const USER_MODE_ONLY: i32 = 1;
-/// The `userfaultfd` crate has no name for `UFFD_FEATURE_EXACT_ADDRESS`.
-const FEATURES: FeatureFlags = FeatureFlags::PAGEFAULT_FLAG_WP
-    .union(FeatureFlags::THREAD_ID)
-    .union(FeatureFlags::from_bits_retain(1 << 11));
+const FEATURES: FeatureFlags = FeatureFlags::PAGEFAULT_FLAG_WP.union(FeatureFlags::THREAD_ID);
+/// `UFFD_FEATURE_EXACT_ADDRESS`, from Linux 5.18. Without it, a fault names only its page.
+const EXACT_ADDRESS: u64 = 1 << 11;
 /// Modes of `UFFDIO_MOVE` and `UFFDIO_COPY`.
 const DONT_WAKE: u64 = 1;
 const PROTECTED: u64 = 2;
@@ -41,6 +41,16 @@ mod ioctl {
         pub moved: i64,
     }
 
+    /// `struct uffdio_continue`.
+    #[repr(C)]
+    pub struct Continuation {
+        pub start: u64,
+        pub length: u64,
+        pub mode: u64,
+        pub mapped: i64,
+    }
+
+    nix::ioctl_readwrite!(continue_pages, 0xAA, 0x07, Continuation);
     nix::ioctl_write_int_bad!(create, nix::request_code_none!(0xAA, 0x00));
     nix::ioctl_readwrite!(handshake, 0xAA, 0x3F, Handshake);
     nix::ioctl_readwrite!(move_pages, 0xAA, 0x05, Transfer);
@@ -63,13 +73,20 @@ pub(crate) struct Userfault {
 impl Userfault {
     /// Opens a descriptor that also sees the faults of system calls, if that is wanted and allowed.
     pub(crate) fn open(user_mode_only: bool) -> Result<Self> {
+        Self::with(user_mode_only, FEATURES.bits() | EXACT_ADDRESS)
+            .or_else(|_| Self::with(user_mode_only, FEATURES.bits()))
+            .map_err(explain_refusal)
+    }
+
+    fn with(user_mode_only: bool, features: u64) -> Result<Self, Errno> {
         let full = if user_mode_only { None } else { by_call(0).ok().or_else(by_device) };
         let user_mode_only = full.is_none();
-        let fd = full.map_or_else(|| by_call(USER_MODE_ONLY), Ok).map_err(explain_refusal)?;
+        let fd = full.map_or_else(|| by_call(USER_MODE_ONLY), Ok)?;
+        let fd = descriptor::raise(fd).map_err(|_| Errno::EMFILE)?;
 
-        let mut request = ioctl::Handshake { api: API, features: FEATURES.bits(), ioctls: 0 };
+        let mut request = ioctl::Handshake { api: API, features, ioctls: 0 };
         // SAFETY: `request` has the layout of `struct uffdio_api`.
-        unsafe { ioctl::handshake(fd.as_raw_fd(), &mut request) }.map_err(explain_refusal)?;
+        unsafe { ioctl::handshake(fd.as_raw_fd(), &mut request) }?;
         // SAFETY: the descriptor is a userfaultfd, and ours to give away.
         let uffd = unsafe { Uffd::from_raw_fd(fd.into_raw_fd()) };
         Ok(Self { uffd, user_mode_only })
@@ -86,6 +103,14 @@ impl Userfault {
     /// Reports touches of absent pages, and writes to protected ones, in `span`.
     pub(crate) fn watch(&self, span: Span) -> Result<(), Errno> {
         self.register(span, RegisterMode::MISSING | RegisterMode::WRITE_PROTECT)
+    }
+
+    /// Whether all of `span` is in one mapping that is registered.
+    pub(crate) fn is_registered(&self, span: Span) -> bool {
+        let (start, length) = (span.start().address() as u64, span.bytes() as u64);
+        let mut request = ioctl::Continuation { start, length, mode: DONT_WAKE, mapped: 0 };
+        // SAFETY: the layout is right. For anonymous memory the call checks the range, and then fails.
+        unsafe { ioctl::continue_pages(self.uffd.as_raw_fd(), &mut request) != Err(Errno::ENOENT) }
     }
 
     /// Lets pages be moved into `span`.
@@ -161,30 +186,53 @@ impl Userfault {
         }
     }
 
-    /// Makes [`take_event`](Self::take_event) return at once when there is none.
-    pub(crate) fn stop_blocking(&self) -> Result<(), Errno> {
-        fcntl(self.fd(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK)).map(drop)
+    /// Prepares to read the messages, for the life of the process.
+    pub(crate) fn listen(&self) -> Result<Listener, Errno> {
+        fcntl(self.fd(), FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+        let epoll = descriptor::raise(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?.0);
+        let epoll = Epoll(epoll.map_err(|_| Errno::EMFILE)?);
+        epoll.add(self.fd(), EpollEvent::new(EpollFlags::EPOLLIN, 0))?;
+        // If the file were closed, every chunk that is away would read as zeros (invariant 5).
+        descriptor::keep_alive(self.uffd.as_raw_fd());
+        Ok(Listener { epoll, identity: self.identity()? })
     }
 
-    /// The next message, if one has arrived.
-    pub(crate) fn take_event(&self) -> Result<Option<Event>, Errno> {
+    /// The next message, if one has arrived. It fails if the program has closed the descriptor.
+    pub(crate) fn take_event(&self, listener: &Listener) -> Result<Option<Event>, Errno> {
+        if self.identity()? != listener.identity {
+            return Err(Errno::EBADF);
+        }
         match self.uffd.read_event().map_err(errno) {
             Err(Errno::EINTR) => Ok(None),
             read => read,
         }
     }
 
-    /// Sleeps until a fault may have arrived.
-    pub(crate) fn wait(&self) -> Result<(), Errno> {
-        match poll(&mut [PollFd::new(self.fd(), PollFlags::POLLIN)], PollTimeout::NONE) {
-            Ok(_) | Err(Errno::EINTR) => Ok(()),
-            Err(errno) => Err(errno),
-        }
+    fn identity(&self) -> Result<(u64, u64), Errno> {
+        fstat(self.fd()).map(|status| (status.st_dev, status.st_ino))
     }
 
     fn fd(&self) -> BorrowedFd<'_> {
         // SAFETY: `uffd` keeps it open.
         unsafe { BorrowedFd::borrow_raw(self.uffd.as_raw_fd()) }
+    }
+}
+
+/// What the readers of a userfaultfd sleep on. Unlike `poll`, it follows the file and not its
+/// number, so they wake for a fault even after the program has closed that.
+#[derive(Debug)]
+pub(crate) struct Listener {
+    epoll: Epoll,
+    identity: (u64, u64),
+}
+
+impl Listener {
+    /// Sleeps until a fault may have arrived.
+    pub(crate) fn wait(&self) -> Result<(), Errno> {
+        match self.epoll.wait(&mut [EpollEvent::empty()], EpollTimeout::NONE) {
+            Ok(_) | Err(Errno::EINTR) => Ok(()),
+            Err(errno) => Err(errno),
+        }
     }
 }
 
@@ -219,10 +267,10 @@ fn explain_refusal(errno: Errno) -> crate::Error {
     ErrorKind::Unavailable.error(match errno {
         Errno::EPERM | Errno::EACCES | Errno::ENOSYS => format!(
             "userfaultfd is blocked or missing ({errno:?}). Docker and Podman block it by default: \
-             run with the seccomp profile in docs/containers.md. Elsewhere, the kernel needs CONFIG_USERFAULTFD"
+             unset UVM_FAULTS, or run with the seccomp profile in docs/containers.md"
         ),
-        Errno::EINVAL => "this kernel's userfaultfd lacks write protection or exact addresses: \
-                          use Linux 5.18 or later (6.10 on Arm)"
+        Errno::EINVAL => "this kernel's userfaultfd lacks write protection: \
+                          unset UVM_FAULTS, or use Linux 5.14 or later (6.10 on Arm)"
             .to_owned(),
         _ => format!("cannot open a userfaultfd: {errno}"),
     })

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 use super::record::{Event, Module};
-use crate::ThreadId;
+use crate::pages::Fault;
 use crate::sys::process::Inspector;
 
 /// The most words of one stack that are kept.
@@ -50,9 +50,10 @@ impl Map {
         }
     }
 
-    /// Where `thread` waits, unless it has moved on. Modules that are new go to `record`.
-    pub(super) fn origin(&self, thread: ThreadId, record: impl Fn(Event)) -> Option<Origin> {
-        let (stack_pointer, pc) = self.inspector.registers(thread)?;
+    /// Where the thread of `fault` waits, unless it has moved on. Modules that are new go to `record`.
+    pub(super) fn origin(&self, fault: &Fault, record: impl Fn(Event)) -> Option<Origin> {
+        let (stack_pointer, pc) =
+            fault.registers.or_else(|| self.inspector.registers(fault.thread))?;
         let words = self.inspector.stack(stack_pointer);
         let mut known = self.known.lock();
         if !known.contains(pc) || known.fresh_until < Some(Instant::now()) {

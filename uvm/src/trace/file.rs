@@ -18,7 +18,7 @@ use super::code::stamp;
 use super::record::{Event, FORMAT, Header, Record, VERSION};
 use super::sink::{Destination, Sink};
 use crate::sys::process::{at_exit, is_locked_elsewhere, warn};
-use crate::{ErrorKind, Result, forked, parse_switch, setting};
+use crate::{ErrorKind, Kept, Result, forked, parse_switch, setting};
 
 /// While this switch is on, a file that has anything in it counts as taken. That keeps apart
 /// the traces of processes that run one after another.
@@ -29,7 +29,7 @@ pub const REPLACE: &str = "UVM_TRACE_REPLACE";
 
 struct Shared {
     asked: PathBuf,
-    file: File,
+    file: Kept,
     sink: Sink,
 }
 
@@ -42,13 +42,16 @@ pub(super) fn open(path: &Path) -> Result<Sink> {
     };
     let asked = path::absolute(path).map_err(explain)?;
     let mut files = FILES.lock();
-    files.retain(|shared| shared.file.metadata().is_ok_and(|about| about.nlink() > 0));
+    files.retain(|shared| {
+        shared.file.get().and_then(File::metadata).is_ok_and(|about| about.nlink() > 0)
+    });
     if let Some(shared) = files.iter().find(|shared| shared.asked == asked) {
         return Ok(shared.sink.clone());
     }
     let keep = setting(KEEP, parse_switch)?.unwrap_or(false);
-    let file = claim(&asked, keep).map_err(explain)?;
-    let mut out = BufWriter::with_capacity(1 << 16, file.try_clone().map_err(explain)?);
+    let file = claim(&asked, keep).and_then(Kept::new).map_err(explain)?;
+    let copy = file.get().and_then(File::try_clone).and_then(Kept::new).map_err(explain)?;
+    let mut out = BufWriter::with_capacity(1 << 16, copy);
     let program = env::current_exe().unwrap_or_default().to_string_lossy().into_owned();
     let header = Header { format: FORMAT.into(), version: VERSION, pid: process::id(), program };
     write_line(&mut out, &header).and_then(|()| out.flush()).map_err(explain)?;
@@ -130,10 +133,10 @@ fn write_line(out: &mut impl Write, value: &impl Serialize) -> io::Result<()> {
 }
 
 /// None once writing has failed.
-struct Writer(Option<BufWriter<File>>);
+struct Writer(Option<BufWriter<Kept>>);
 
 impl Writer {
-    fn attempt(&mut self, work: impl FnOnce(&mut BufWriter<File>) -> io::Result<()>) {
+    fn attempt(&mut self, work: impl FnOnce(&mut BufWriter<Kept>) -> io::Result<()>) {
         if let Some(Err(error)) = self.0.as_mut().map(work) {
             warn(format_args!("the trace ends here, because it cannot be written: {error}"));
             self.0 = None;

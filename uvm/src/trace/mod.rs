@@ -188,7 +188,7 @@ impl Tracer {
     #[inline]
     pub(crate) fn begin_fault(&self, fault: &Fault) -> Option<Faulting> {
         let recorder = self.0.as_ref()?;
-        let origin = recorder.code.origin(fault.thread, |module| recorder.record(module));
+        let origin = recorder.code.origin(fault, |module| recorder.record(module));
         Some(Faulting { _open: Open::new(), origin: origin.unwrap_or_default() })
     }
 }

@@ -1,10 +1,11 @@
 """Arrays: memory with a shape and a dtype."""
 
 import math
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
+from typing_extensions import Self
 
 from . import _dlpack, _native
 from ._errors import Error, ErrorKind
@@ -95,7 +96,8 @@ class Array(_dlpack.Producer):
         self._prepare_for_host()
         base = np.asarray(_Bytes(self._memory, self.writable))
         view: NDArray[Any] = np.ndarray(self.shape, self.dtype, base)
-        return np.asarray(view, dtype, copy=copy)
+        # NumPy 1 never passes `copy`, and its `asarray` has no such argument.
+        return np.asarray(view, dtype) if copy is None else np.array(view, dtype, copy=copy)
 
     def __repr__(self) -> str:
         # Showing the elements would migrate them.

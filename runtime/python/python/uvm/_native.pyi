@@ -1,5 +1,7 @@
 from os import PathLike
-from typing import Any, Self, final
+from typing import Any, final
+
+from typing_extensions import Self
 
 from ._dlpack import Description
 
@@ -56,6 +58,7 @@ class Runtime:
     def set_name(self, memory: Memory, name: str) -> None: ...
     def synchronize(self) -> None: ...
     def counters(self) -> str: ...
+    def uses_signals(self) -> bool: ...
     def is_user_mode_only(self) -> bool: ...
 
 @final

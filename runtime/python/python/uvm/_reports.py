@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from ._location import Location, Places, from_place
 from ._size import CHUNK_SIZE

@@ -9,7 +9,7 @@ from typing import SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from . import _files, _native
+from . import _files, _native, _signals
 from ._array import Array, memory_of
 from ._device import CudaDevice, Device, ThreadDevice
 from ._location import Location, Places
@@ -69,6 +69,8 @@ class Runtime:
             trace,
         )
         self._places, self._busy = Places(len(devices)), BusyStreams()
+        if self._native.uses_signals():
+            _signals.stay_ahead_of_faulthandler()
 
     def devices(self) -> list[Device]:
         """The devices, in order."""

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -19,6 +20,8 @@ static MODULES: Handles<Arc<Module>> = Handles::new();
 static FUNCTIONS: Handles<Function> = Handles::new();
 
 const MAX_SHARED_MEMORY: u32 = 227 << 10;
+/// Every kernel is taken to have 1 KiB of static shared memory, out of the default 48.
+const USUAL_SHARED_MEMORY: u32 = 47 << 10;
 
 #[derive(Default)]
 struct Module {
@@ -34,6 +37,8 @@ struct Function {
     name: &'static str,
     twin: Twin,
     module: Arc<Module>,
+    /// The most dynamic shared memory that a launch may have.
+    shared_memory: Arc<AtomicU32>,
 }
 
 /// The size of a parameter such as `.param .u64 name` or `.param .align 8 .b8 name[24]`.
@@ -78,7 +83,12 @@ fn function(module: &Arc<Module>, name: &str) -> Result<usize> {
     // The real driver loads a kernel when it is first asked for, behind the running ones.
     let load = || {
         crate::stream::barrier();
-        FUNCTIONS.add(Function { name, twin, module: module.clone() })
+        FUNCTIONS.add(Function {
+            name,
+            twin,
+            module: module.clone(),
+            shared_memory: Arc::new(USUAL_SHARED_MEMORY.into()),
+        })
     };
     Ok(*module.loaded.lock().entry(name.to_owned()).or_insert_with(load))
 }
@@ -117,11 +127,12 @@ entry_points! { Context:
     }
 
     fn cuFuncGetAttribute(value: Out<c_int>, _attribute: u32, function: usize) {
-        FUNCTIONS.get(function).and_then(|_| value.set(0))
+        value.set(FUNCTIONS.get(function)?.shared_memory.load(Relaxed) as c_int)
     }
 
     fn cuFuncSetAttribute(function: usize, _attribute: u32, value: c_int) {
-        FUNCTIONS.get(function).and_then(|_| require(value as u32 <= MAX_SHARED_MEMORY))
+        require(value as u32 <= MAX_SHARED_MEMORY)?;
+        FUNCTIONS.get(function).map(|function| function.shared_memory.store(value as u32, Relaxed))
     }
 
     fn cuLaunchKernel(
@@ -137,13 +148,13 @@ entry_points! { Context:
         params: *const *const u8,
         extra: *const c_void,
     ) {
-        let Function { name, twin, module } = FUNCTIONS.get(function)?;
+        let Function { name, twin, module, shared_memory: most_shared } = FUNCTIONS.get(function)?;
         let product = |sizes: [u32; 3]| sizes.into_iter().fold(1usize, |all, n| all.saturating_mul(n as usize));
         let (blocks, threads_per_block) = (product([grid_x, grid_y, grid_z]), product([block_x, block_y, block_z]));
         require(blocks > 0 && grid_x < 1 << 31 && grid_y.max(grid_z) < 1 << 16)?;
         require((1..=1024).contains(&threads_per_block) && block_z <= 64)?;
         let sizes = &module.signatures[name];
-        require(shared_memory <= MAX_SHARED_MEMORY && extra.is_null() && (sizes.is_empty() || !params.is_null()))?;
+        require(shared_memory <= most_shared.load(Relaxed) && extra.is_null() && (sizes.is_empty() || !params.is_null()))?;
         // SAFETY: the caller passes a pointer to each parameter of the kernel's signature.
         let read = |(i, &size)| unsafe { slice::from_raw_parts(*params.add(i), size) }.to_vec();
         let params = sizes.iter().enumerate().map(read).collect();

@@ -2,10 +2,10 @@
 
 use std::mem;
 
-use super::driver::Context;
+use super::driver::{Context, driver_version};
 use super::sys as cu;
 use crate::space::ADDRESS_LIMIT;
-use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, fail};
+use crate::{Access, Bytes, CHUNK_SIZE, Chunk, Result, Span, fail};
 
 fn address(span: Span) -> cu::CUdeviceptr {
     span.start().address() as cu::CUdeviceptr
@@ -48,8 +48,12 @@ impl Addresses {
         if offer.span != span {
             fail!(
                 Unavailable,
-                "the GPU's driver will not reserve the addresses at {:#x}, and offers {:#x}: \
-                 try another UVM_BASE",
+                "managed memory needs the same addresses on the GPU, and its driver (CUDA {}.{}) \
+                 was asked twice for {} at {:#x}, and offered {:#x} instead. Try another UVM_BASE, \
+                 or driver 580, which is known to grant them",
+                driver_version() / 1000,
+                driver_version() % 1000 / 10,
+                Bytes(span.bytes()),
                 address(span),
                 address(offer.span)
             );

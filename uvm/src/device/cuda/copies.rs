@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use cudarc::driver::DriverError;
 
 use super::MAX_EXTENT;
-use super::driver::{Context, Stream};
+use super::driver::{Context, Stream, driver_version};
 use super::sys as cu;
 use crate::device::{Completion, Frame, Link, Pace, Transfer};
 use crate::gang::Priority;
@@ -70,12 +70,7 @@ fn address(frame: Frame) -> cu::CUdeviceptr {
 
 /// Whether the driver has CUDA 13's batched copy. Separate copies leave the link idle between them,
 /// for up to a tenth of the time.
-static BATCHES: LazyLock<bool> = LazyLock::new(|| {
-    let mut version = 0;
-    // SAFETY: the call only writes `version`.
-    unsafe { cu::cuDriverGetVersion(&mut version) };
-    version >= 13_000
-});
+static BATCHES: LazyLock<bool> = LazyLock::new(|| driver_version() >= 13_000);
 
 /// Queues `wave` on `stream`, whose context is current.
 ///

@@ -1,8 +1,7 @@
 //! The CUDA driver, loaded at run time: checked calls, and owners for its streams and events.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::ops::Range;
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
@@ -27,6 +26,14 @@ pub fn check(status: CUresult, doing: &str) -> Result<()> {
     Err(kind.error(format_args!("{doing}: {} ({status:?})", text.to_string_lossy())))
 }
 
+/// The version of CUDA that the driver implements: 12040 is 12.4.
+pub fn driver_version() -> usize {
+    let mut version = 0;
+    // SAFETY: the call only writes `version`.
+    unsafe { cu::cuDriverGetVersion(&mut version) };
+    version as usize
+}
+
 /// A GPU's primary context, the one that CUDA's runtime and libraries use too. It is kept for the
 /// life of the process, like the addresses that are reserved in it.
 #[derive(Debug)]
@@ -34,8 +41,6 @@ pub struct Context {
     raw: cu::CUcontext,
     device: cu::CUdevice,
     ordinal: usize,
-    /// How many runtimes have registered each range of host memory. The driver allows only one.
-    registered: Mutex<HashMap<Range<usize>, usize>>,
     /// Shared by uvm's running kernels.
     kernels: RwLock<()>,
 }
@@ -92,6 +97,9 @@ impl Context {
         // SAFETY: each call only writes the variable that it is given.
         unsafe {
             check(cu::cuInit(0), "starting the driver")?;
+            if driver_version() < 12_000 {
+                fail!(Unavailable, "the driver is too old: uvm needs 525 (CUDA 12.0) or later");
+            }
             check(cu::cuDeviceGetCount(&mut count), "counting the GPUs")?;
             if ordinal >= count as usize {
                 fail!(DeviceNotFound, "this process can see {count}; check CUDA_VISIBLE_DEVICES");
@@ -99,7 +107,7 @@ impl Context {
             check(cu::cuDeviceGet(&mut device, ordinal as i32), "finding it")?;
             check(cu::cuDevicePrimaryCtxRetain(&mut raw, device), "opening its context")?;
         }
-        Ok(Self { raw, device, ordinal, registered: Mutex::default(), kernels: RwLock::default() })
+        Ok(Self { raw, device, ordinal, kernels: RwLock::default() })
     }
 
     /// The driver's handle.
@@ -198,6 +206,12 @@ impl Context {
         usize::try_from(value).unwrap_or(0)
     }
 
+    /// The GPU's compute capability: 90 is 9.0.
+    pub fn architecture(&self) -> usize {
+        10 * self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)
+            + self.attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)
+    }
+
     pub(super) fn name(&self) -> Result<String> {
         let mut name = [0u8; 256];
         // SAFETY: the call writes at most the length that it is given.
@@ -214,33 +228,6 @@ impl Context {
             cu::cuMemGetInfo_v2(&mut free, &mut total)
         })?;
         Ok((free, total))
-    }
-
-    /// Pins host memory and maps it for the GPU, until as many calls of [`unpin`](Self::unpin).
-    pub(super) fn pin(&self, addresses: Range<usize>) -> Result<()> {
-        let mut registered = self.registered.lock();
-        if !registered.contains_key(&addresses) {
-            let flags = cu::CU_MEMHOSTREGISTER_PORTABLE | cu::CU_MEMHOSTREGISTER_DEVICEMAP;
-            let start = ptr::with_exposed_provenance_mut(addresses.start);
-            // SAFETY: registering changes no contents, and the driver checks the addresses.
-            self.call("pinning host memory", || unsafe {
-                cu::cuMemHostRegister_v2(start, addresses.len(), flags)
-            })?;
-        }
-        *registered.entry(addresses).or_default() += 1;
-        Ok(())
-    }
-
-    pub(super) fn unpin(&self, addresses: Range<usize>, _: &Pause<'_>) {
-        let mut registered = self.registered.lock();
-        if let Some(users @ 2..) = registered.remove(&addresses) {
-            registered.insert(addresses, users - 1);
-            return;
-        }
-        drop(registered);
-        let start = ptr::with_exposed_provenance_mut(addresses.start);
-        // SAFETY: `pin` registered it. This fails only once the context is dead, with its pins.
-        _ = self.status(|| unsafe { cu::cuMemHostUnregister(start) });
     }
 }
 

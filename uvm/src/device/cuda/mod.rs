@@ -7,6 +7,7 @@ mod copies;
 pub(crate) mod driver;
 mod memory;
 mod pins;
+mod registrations;
 pub mod sys;
 
 use std::sync::Arc;
@@ -31,6 +32,9 @@ pub(crate) fn open(config: &CudaDevice) -> Result<(DeviceInfo, Place, Arc<dyn Pi
     let name = context.name()?;
     if context.attribute(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED) == 0 {
         fail!(Unavailable, "{name} lacks CUDA's virtual memory calls");
+    }
+    if context.architecture() < 60 {
+        fail!(Unavailable, "{name} is too old: uvm needs compute capability 6.0 (Pascal) or later");
     }
     let (free, total) = context.memory()?;
     // Libraries and kernels need memory of their own.
