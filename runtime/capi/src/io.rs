@@ -4,7 +4,7 @@ use std::ffi::{c_int, c_void};
 
 use libc::FILE;
 use nix::errno::Errno;
-use uvm_runtime::internal::fail;
+use uvm_runtime::internal::{check_not_freed, fail};
 use uvm_runtime::{Result, hold_in_pieces};
 
 use crate::argument::{Output, check_pointer, range};
@@ -112,6 +112,11 @@ fn transfer(
         let Some(bytes) = item_bytes.checked_mul(count) else {
             fail!(InvalidValue, "{count} items of {item_bytes} bytes overflow a size");
         };
+        if bytes > 0
+            && let Err(freed) = check_not_freed(start.addr())
+        {
+            fail!(Io, "{doing} {bytes} bytes: {}: {freed}", errno.insert(Errno::EFAULT).desc());
+        }
         hold_in_pieces(range(start, bytes)?, |piece| {
             while moved < piece.end {
                 let (more, failure) =

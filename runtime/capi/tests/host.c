@@ -55,13 +55,13 @@ static void freed_pointers_are_refused(uvm_runtime_t rt) {
     for (int i = 0; i < 2; i++) {
         const char *why = "not in a live allocation";
         OK(uvm_free(rt, freed[i]));
-        FAILS(uvm_read(0, freed[i], 8, NULL), -30, why);
-        FAILS(uvm_fwrite(freed[i], 1, 8, stdout, NULL), -30, why);
-        FAILS(uvm_alloc(rt, 1, freed[i]), -30, why);
-        FAILS(uvm_set_name(rt, neighbour, freed[i]), -30, why);
-        FAILS(uvm_fill(neighbour, 8, freed[i], 8, stream), -30, why);
-        FAILS(uvm_launch(increment, freed[i], groups(1), NULL, stream, NULL), -30, why);
-        FAILS(uvm_launch(increment, NULL, groups(1), freed[i], stream, NULL), -30, why);
+        FAILS(uvm_read(0, freed[i], 8, NULL), UVM_ERROR_IO, why);
+        FAILS(uvm_fwrite(freed[i], 1, 8, stdout, NULL), UVM_ERROR_INVALID_VALUE, why);
+        FAILS(uvm_alloc(rt, 1, freed[i]), UVM_ERROR_INVALID_VALUE, why);
+        FAILS(uvm_set_name(rt, neighbour, freed[i]), UVM_ERROR_INVALID_VALUE, why);
+        FAILS(uvm_fill(neighbour, 8, freed[i], 8, stream), UVM_ERROR_INVALID_VALUE, why);
+        FAILS(uvm_launch(increment, freed[i], groups(1), NULL, stream, NULL), UVM_ERROR_INVALID_VALUE, why);
+        FAILS(uvm_launch(increment, NULL, groups(1), freed[i], stream, NULL), UVM_ERROR_INVALID_VALUE, why);
         FAILS(uvm_buffer_create(rt, UVM_BUFFER_COPY_HOST_POINTER, 8, freed[i], &buffer), -37, why);
     }
 }

@@ -84,6 +84,9 @@ def jax():
 
 def numba():
     import numpy as np
+
+    # Numba's CUDA target still asks for this name, which NumPy 2.5 has removed.
+    np.row_stack = np.vstack
     from numba import cuda
 
     @cuda.jit

@@ -60,7 +60,9 @@ impl Stream {
     fn copy(
         &self,
         py: Python<'_>,
-        (to, from, bytes): (usize, usize, usize),
+        to: usize,
+        from: usize,
+        bytes: usize,
         owners: Py<PyAny>,
     ) -> PyResult<Event> {
         // SAFETY: the package passes the ranges of `owners`, which outlast the command.
@@ -71,7 +73,8 @@ impl Stream {
     fn fill(
         &self,
         py: Python<'_>,
-        (to, bytes): (usize, usize),
+        to: usize,
+        bytes: usize,
         pattern: &[u8],
         owner: Py<PyAny>,
     ) -> PyResult<Event> {

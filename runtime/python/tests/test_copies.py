@@ -55,7 +55,7 @@ def test_an_array_lasts_until_its_copy_has_ended_and_no_longer(rt):
 @pytest.mark.parametrize(
     ("to", "from_", "message"),
     [
-        (np.zeros(3), np.zeros(4), r"source is \(4,\) float64"),
+        (np.zeros(3), np.zeros(4), r"cannot copy \(4,\) float64"),
         (np.zeros(3), np.zeros(3, int), "int64"),
         (np.zeros(6)[::2], np.zeros(3), "not C-contiguous"),
         (b"abc", bytearray(3), "read-only"),

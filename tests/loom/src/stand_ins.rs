@@ -1,6 +1,5 @@
 //! The least that the product's files need from the files that are not compiled here.
 
-
 use crate::stream::Event;
 use crate::{Plain, Result};
 

@@ -64,7 +64,7 @@ pub(crate) fn commands_run_in_order_and_are_dropped_before_they_end() {
     stream.count(&value, 1);
     stream.count(&value, 2);
     let captured = Allocation(borrowed.clone());
-    let last = stream.launch(move || Ok(_ = captured.addresses()));
+    let last = stream.launch(move || Ok(_ = captured.0.get()));
     last.wait().unwrap();
     assert_eq!((value.get(), borrowed.get()), (3, u32::MAX));
     stream.end();

@@ -127,7 +127,7 @@ unsafe fn measured(
     server.tally.in_place(in_place.bytes, in_place.cost);
     // SAFETY: the program passes a live stream, and it is not being captured.
     unsafe {
-        let stopwatch = server.plain.time(launch, &in_place, stream);
+        let stopwatch = server.plain.time(launch, in_place, stream);
         queue()
             .map(|()| stopwatch.into_iter().for_each(|it| server.plain.timed(launch, it, stream)))
     }

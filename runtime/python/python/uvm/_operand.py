@@ -62,7 +62,8 @@ def _from_interface(
         raise TypeError(f"only plain data of a fixed size can be copied, not {dtype}")
     shape = tuple(interface["shape"])
     for axis, stride in enumerate(interface.get("strides") or ()):
-        if all(shape) and shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) * dtype.itemsize:
+        contiguous = math.prod(shape[axis + 1 :]) * dtype.itemsize
+        if all(shape) and shape[axis] > 1 and stride != contiguous:
             raise Error("the array is not C-contiguous", ErrorKind.INVALID_VALUE)
     address, read_only = interface["data"]
     return Operand(owner, address, shape, dtype, not read_only)

@@ -101,9 +101,9 @@ class Stream:
         to = Operand.of(destination, self._native, writing=True)
         from_ = Operand.of(source, self._native, writing=False)
         if (to.shape, to.dtype) != (from_.shape, from_.dtype):
-            why = f"the source is {from_.shape} {from_.dtype}, the destination {to.shape} {to.dtype}"
-            raise Error(f"copy: {why}", ErrorKind.INVALID_VALUE)
-        return self._queued(self._native.copy((to.address, from_.address, to.nbytes), (to, from_)))
+            why = f"cannot copy {from_.shape} {from_.dtype} to {to.shape} {to.dtype}"
+            raise Error(why, ErrorKind.INVALID_VALUE)
+        return self._queued(self._native.copy(to.address, from_.address, to.nbytes, (to, from_)))
 
     def fill(self, destination: object, value: ArrayLike) -> Event:
         """Queues the setting of every element of an array that `copy` takes to `value`."""
@@ -112,7 +112,7 @@ class Stream:
         # An element of any size will do if it repeats itself, as zero does.
         units = (element[:size] for size in (1, 2, 4, 8))
         pattern = next((u for u in units if u * (len(element) // len(u)) == element), element)
-        return self._queued(self._native.fill((to.address, to.nbytes), pattern, to))
+        return self._queued(self._native.fill(to.address, to.nbytes, pattern, to))
 
     def wait_for(self, event: Event) -> Event:
         """Makes the commands queued from now on wait for `event`, which may be any stream's."""

@@ -1,37 +1,68 @@
 //! What each kind of launch costs when its data is on the host.
 //!
-//! A kind's *factor* is its time over the time that the link needs for that data. It is about 1 for
-//! a kernel that reads its data once, far more for a matrix product, and far less for a lookup.
+//! An operand's *factor* is the launch's time over the time that the link needs for that operand. It
+//! is about 1 for data that is read or written once, far more for the inputs of a matrix product,
+//! and far less for a table in which a few things are looked up.
 
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::forecast::Kind;
+use super::forecast::{Kind, Operand};
 use crate::cuda::{Context, Marker, sys as cu};
 
-/// The least of this many samples counts, because a kernel's first launch may include loading it.
-const SAMPLES: u32 = 2;
+/// A kernel's first launch may include loading it, so one sample is not enough.
+const SAMPLES: usize = 2;
+/// Costs change with the data, so a kind is timed again after this many launches on the host.
+const BETWEEN_SAMPLES: u32 = 8;
 /// How long to wait for a sample. The kernel may itself be waiting for this thread.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A program whose grids keep changing must not fill the host's memory with kinds.
 const MOST_KINDS: usize = 1 << 14;
 
+/// The bytes that each of a launch's operands has on the host.
+#[derive(Clone, Debug)]
+pub(super) struct Absent(Vec<(Operand, usize)>);
+
+impl Absent {
+    /// Adds up `parts`, in which those of one operand are neighbours.
+    pub(super) fn of(parts: impl IntoIterator<Item = (Operand, usize)>) -> Self {
+        let mut totals = Vec::new();
+        for (operand, bytes) in parts {
+            match totals.last_mut() {
+                Some((last, total)) if *last == operand => *total += bytes,
+                _ => totals.push((operand, bytes)),
+            }
+        }
+        Self(totals)
+    }
+
+    pub(super) fn bytes(&self) -> usize {
+        self.0.iter().map(|&(_, bytes)| bytes).sum()
+    }
+
+    /// The operands that a launch's time says something about.
+    fn largest(&self) -> impl Iterator<Item = (Operand, usize)> {
+        let most = self.0.iter().map(|&(_, bytes)| bytes).max().unwrap_or(0);
+        self.0.iter().copied().filter(move |&(_, bytes)| bytes > most / 2)
+    }
+}
+
 /// The marker ahead of a launch that is being timed.
 #[derive(Debug)]
 pub struct Stopwatch {
     start: Marker,
-    bytes: usize,
+    absent: Absent,
 }
 
 /// A timed launch that may not have ended.
 #[derive(Debug)]
 pub(super) struct Running(Stopwatch, Marker);
 
-/// The bytes that a launch reached on the host, and its time if that is known.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Sample(pub(super) usize, pub(super) Option<Duration>);
+/// What a launch reached on the host, and its time if that is known.
+#[derive(Debug)]
+pub(super) struct Sample(pub(super) Absent, pub(super) Option<Duration>);
 
 impl Stopwatch {
     /// # Safety
@@ -40,10 +71,10 @@ impl Stopwatch {
     pub(super) unsafe fn start(
         context: &'static Context,
         stream: cu::CUstream,
-        bytes: usize,
+        absent: Absent,
     ) -> Option<Self> {
         // SAFETY: passed on to the caller.
-        unsafe { Marker::timed(context, stream) }.ok().map(|start| Self { start, bytes })
+        unsafe { Marker::timed(context, stream) }.ok().map(|start| Self { start, absent })
     }
 
     /// # Safety
@@ -60,29 +91,62 @@ impl Stopwatch {
 }
 
 impl Running {
+    fn has_ended(&self) -> bool {
+        self.1.poll("a timed launch").is_some()
+    }
+
     pub(super) fn wait(self) -> Sample {
-        let (Self(Stopwatch { start, bytes }, end), began) = (self, Instant::now());
-        while end.poll("a timed launch").is_none() && began.elapsed() < PATIENCE {
+        let began = Instant::now();
+        while !self.has_ended() && began.elapsed() < PATIENCE {
             thread::yield_now();
         }
-        Sample(bytes, end.since(&start).ok())
+        let Self(Stopwatch { start, absent }, end) = self;
+        Sample(absent, end.since(&start).ok())
+    }
+}
+
+/// The latest two samples of one operand. The lesser counts, because a launch can be delayed.
+#[derive(Debug, Default)]
+struct Estimate {
+    /// About the most that the operand has had on the host.
+    bytes: usize,
+    /// A factor is none if the launch could not be timed.
+    latest: Vec<Option<f32>>,
+}
+
+impl Estimate {
+    /// A sample with little data on the host mostly measures the rest of the kernel.
+    fn is_too_small_for(&self, bytes: usize) -> bool {
+        bytes / 2 > self.bytes
+    }
+
+    fn is_settled(&self) -> bool {
+        self.latest.len() == SAMPLES
+    }
+
+    fn factor(&self) -> Option<f32> {
+        self.latest.iter().flatten().copied().reduce(f32::min).filter(|_| self.is_settled())
+    }
+
+    fn add(&mut self, bytes: usize, factor: Option<f32>) {
+        if self.is_too_small_for(bytes) {
+            *self = Self { bytes, latest: Vec::new() };
+        }
+        if bytes >= self.bytes / 2 {
+            self.latest.insert(0, factor);
+            self.latest.truncate(SAMPLES);
+        }
     }
 }
 
 #[derive(Debug, Default)]
 struct Cost {
-    /// The bytes of the first sample.
-    bytes: usize,
-    samples: u32,
-    factor: Option<f32>,
+    operands: FxHashMap<Operand, Estimate>,
+    /// The largest of their factors.
+    worst: Option<f32>,
     running: Option<Running>,
-}
-
-impl Cost {
-    /// A sample with little data on the host mostly measures the rest of the kernel.
-    fn is_too_small_for(&self, bytes: usize) -> bool {
-        bytes / 2 > self.bytes
-    }
+    /// The launches that have reached the host since one was timed.
+    untimed: u32,
 }
 
 #[derive(Debug)]
@@ -97,46 +161,65 @@ impl Costs {
         Self { link_speed, kinds: FxHashMap::default() }
     }
 
-    /// A kind that has not been timed is taken to read its data once.
-    pub(super) fn factor(&self, kind: Kind) -> f32 {
-        let known = self.kinds.get(&kind).filter(|cost| cost.samples >= SAMPLES);
-        known.and_then(|cost| cost.factor).unwrap_or(1.0)
+    /// An operand that has not been timed is taken to be like the worst of the kind's others, or
+    /// else to be read once.
+    pub(super) fn factor(&self, kind: Kind, operand: Operand) -> f32 {
+        let known = |cost: &Cost| cost.operands.get(&operand).and_then(Estimate::factor);
+        self.kinds.get(&kind).and_then(|cost| known(cost).or(cost.worst)).unwrap_or(1.0)
     }
 
-    /// How long a launch of `kind` spends on `bytes` that are on the host.
-    pub(super) fn estimate(&self, kind: Kind, bytes: usize) -> Duration {
-        self.link_time(bytes).mul_f32(self.factor(kind))
+    /// How long a launch of `kind` spends on what is `absent`.
+    pub(super) fn estimate(&self, kind: Kind, absent: &Absent) -> Duration {
+        let time = |&(operand, bytes)| self.link_time(bytes).mul_f32(self.factor(kind, operand));
+        absent.0.iter().map(time).sum()
     }
 
     pub(super) fn link_time(&self, bytes: usize) -> Duration {
         Duration::from_secs_f32(bytes as f32 / self.link_speed)
     }
 
-    /// Whether a launch of `kind` with `bytes` on the host should stay as it is, and be timed.
-    pub(super) fn wants_sample(&self, kind: Kind, bytes: usize) -> bool {
-        let known = self.kinds.get(&kind);
-        known.is_none_or(|cost| cost.samples < SAMPLES || cost.is_too_small_for(bytes))
+    /// Whether a launch of `kind` should leave what is `absent` on the host, to be timed.
+    pub(super) fn is_unknown(&self, kind: Kind, absent: &Absent) -> bool {
+        absent.largest().any(|(operand, bytes)| {
+            let known = self.kinds.get(&kind).and_then(|cost| cost.operands.get(&operand));
+            known.is_none_or(|it| !it.is_settled() || it.is_too_small_for(bytes))
+        })
+    }
+
+    /// Hears of a launch that reaches the host, and says whether to time it.
+    pub(super) fn should_time(&mut self, kind: Kind, absent: &Absent) -> bool {
+        let is_unknown = self.is_unknown(kind, absent);
+        let cost = self.cost(kind);
+        let is_due = is_unknown || cost.running.is_none() && cost.untimed >= BETWEEN_SAMPLES;
+        cost.untimed = if is_due { 0 } else { cost.untimed.saturating_add(1) };
+        is_due
     }
 
     pub(super) fn keep_running(&mut self, kind: Kind, running: Running) {
-        if self.kinds.len() >= MOST_KINDS {
+        self.cost(kind).running = Some(running);
+    }
+
+    /// The timed launch of `kind`, if it has ended or is worth waiting for.
+    pub(super) fn take_running(&mut self, kind: Kind, absent: &Absent) -> Option<Running> {
+        self.kinds.get(&kind)?.running.as_ref()?;
+        let is_unknown = self.is_unknown(kind, absent);
+        self.cost(kind).running.take_if(|running| is_unknown || running.has_ended())
+    }
+
+    pub(super) fn add(&mut self, kind: Kind, Sample(absent, took): Sample) {
+        let factor = took.map(|took| took.div_duration_f32(self.link_time(absent.bytes())));
+        let cost = self.cost(kind);
+        for (operand, bytes) in absent.largest() {
+            cost.operands.entry(operand).or_default().add(bytes, factor);
+        }
+        cost.worst = cost.operands.values().filter_map(Estimate::factor).reduce(f32::max);
+    }
+
+    fn cost(&mut self, kind: Kind) -> &mut Cost {
+        if self.kinds.len() > MOST_KINDS {
             self.kinds.clear();
         }
-        self.kinds.entry(kind).or_default().running = Some(running);
-    }
-
-    pub(super) fn take_running(&mut self, kind: Kind) -> Option<Running> {
-        self.kinds.get_mut(&kind)?.running.take()
-    }
-
-    pub(super) fn add(&mut self, kind: Kind, Sample(bytes, took): Sample) {
-        let cost = self.kinds.entry(kind).or_default();
-        if cost.is_too_small_for(bytes) {
-            *cost = Cost { bytes, ..Cost::default() };
-        }
-        let factor = took.map(|took| took.as_secs_f32() * self.link_speed / bytes as f32);
-        cost.factor = cost.factor.into_iter().chain(factor).reduce(f32::min);
-        cost.samples += 1;
+        self.kinds.entry(kind).or_default()
     }
 }
 
@@ -144,17 +227,55 @@ impl Costs {
 mod tests {
     use super::*;
 
+    const WEIGHTS: Operand = Operand(0);
+    const OUTPUT: Operand = Operand(1);
+
+    fn only(operand: Operand, bytes: usize) -> Absent {
+        Absent::of([(operand, bytes)])
+    }
+
+    fn sample(operand: Operand, bytes: usize, seconds: u64) -> Sample {
+        Sample(only(operand, bytes), Some(Duration::from_secs(seconds)))
+    }
+
+    fn costs() -> (Costs, Kind) {
+        (Costs::new(1024.0), Kind::new(1, [1; 6], 0))
+    }
+
     #[test]
     fn a_factor_is_the_least_of_two_samples_of_about_the_largest_size() {
-        let (mut costs, kind) = (Costs::new(1000.0), Kind::new(1, [1; 6], 0));
-        let sample = |bytes, seconds| Sample(bytes, Some(Duration::from_secs(seconds)));
-        costs.add(kind, sample(100, 50));
-        assert_eq!((costs.factor(kind), costs.wants_sample(kind, 100)), (1.0, true));
-        costs.add(kind, sample(100, 2));
-        assert_eq!((costs.factor(kind), costs.wants_sample(kind, 150)), (20.0, false));
+        let (mut costs, kind) = costs();
+        costs.add(kind, sample(WEIGHTS, 128, 50));
+        assert!(costs.factor(kind, WEIGHTS) == 1.0 && costs.is_unknown(kind, &only(WEIGHTS, 128)));
+        costs.add(kind, sample(WEIGHTS, 128, 2));
+        assert_eq!(costs.factor(kind, WEIGHTS), 16.0);
+        assert!(!costs.is_unknown(kind, &only(WEIGHTS, 200)));
 
-        assert!(costs.wants_sample(kind, 1000));
-        (0..2).for_each(|_| costs.add(kind, sample(1000, 3)));
-        assert_eq!((costs.factor(kind), costs.estimate(kind, 2000).as_secs()), (3.0, 6));
+        assert!(costs.is_unknown(kind, &only(WEIGHTS, 1024)));
+        (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 3)));
+        (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 128, 2)));
+        assert_eq!(costs.estimate(kind, &only(WEIGHTS, 2048)).as_secs(), 6);
+    }
+
+    #[test]
+    fn an_operand_that_is_written_once_does_not_hide_one_that_is_reused() {
+        let (mut costs, kind) = costs();
+        (0..2).for_each(|_| costs.add(kind, sample(OUTPUT, 1024, 1)));
+        assert!(costs.is_unknown(kind, &only(WEIGHTS, 1024)));
+        (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 30)));
+        let factors = [OUTPUT, WEIGHTS, Operand(2)].map(|operand| costs.factor(kind, operand));
+        assert_eq!(factors, [1.0, 30.0, 30.0]);
+    }
+
+    #[test]
+    fn a_launch_that_stays_on_the_host_is_timed_again_and_may_turn_out_slower() {
+        let ((mut costs, kind), absent) = (costs(), only(WEIGHTS, 1024));
+        (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 1)));
+        for _ in 0..SAMPLES {
+            let skipped = (0..100).position(|_| costs.should_time(kind, &absent));
+            assert_eq!(skipped, Some(BETWEEN_SAMPLES as usize));
+            costs.add(kind, sample(WEIGHTS, 1024, 30));
+        }
+        assert_eq!(costs.factor(kind, WEIGHTS), 30.0);
     }
 }

@@ -43,6 +43,10 @@ impl Kind {
     }
 }
 
+/// One of a launch's pointers, by its place among the words of the arguments.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct Operand(pub(super) usize);
+
 /// An extent, as the forecast sees it.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Occupant<Id> {
@@ -63,8 +67,8 @@ struct Launch<Id> {
     kind: Kind,
     /// A hash of its function and its extents.
     signature: u64,
-    /// Each extent, with the share of it that is used.
-    uses: Vec<(Id, f32)>,
+    /// Each extent, with the operand that leads to it and the share of it that is used.
+    uses: Vec<(Id, Operand, f32)>,
 }
 
 /// The coming uses of one extent within a period: when, and with what weight.
@@ -114,9 +118,9 @@ impl<Id> Default for Forecast<Id> {
 }
 
 impl<Id: Copy + Eq + Hash> Forecast<Id> {
-    pub(super) fn note(&mut self, kind: Kind, uses: impl Iterator<Item = (Id, f32)>) {
+    pub(super) fn note(&mut self, kind: Kind, uses: impl Iterator<Item = (Id, Operand, f32)>) {
         let uses: Vec<_> = uses.collect();
-        let add = |hash, &(id, _): &(Id, f32)| FxBuildHasher.hash_one((hash, id));
+        let add = |hash, &(id, ..): &(Id, Operand, f32)| FxBuildHasher.hash_one((hash, id));
         let signature = uses.iter().fold(kind.function as u64, add);
         if self.history.len() == HISTORY {
             self.history.pop_front();
@@ -129,7 +133,7 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
     pub(super) fn plan(
         &mut self,
         occupants: impl Iterator<Item = Occupant<Id>>,
-        factor: impl Fn(Kind) -> f32,
+        factor: impl Fn(Kind, Operand) -> f32,
         room: impl FnOnce() -> usize,
         batch: usize,
     ) -> Option<Swap<Id>> {
@@ -139,7 +143,7 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
         }
         let (resident, absent): (Vec<_>, Vec<_>) = occupants.partition(|it| it.resident);
         let latest = self.history.back()?;
-        let is_used = |it: &&Occupant<Id>| latest.uses.iter().any(|&(id, _)| id == it.id);
+        let is_used = |it: &&Occupant<Id>| latest.uses.iter().any(|&(id, ..)| id == it.id);
         let missed: Vec<Id> = absent.iter().filter(is_used).map(|it| it.id).collect();
         let (length, periods) = match self.period(&missed) {
             Some(period) => (period, PERIODS),
@@ -157,7 +161,7 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
         let function = self.history.back()?.kind.function;
         let is_alike = |launch: &Launch<Id>| {
             launch.kind.function == function
-                && launch.uses.iter().any(|(id, _)| missed.contains(id))
+                && launch.uses.iter().any(|(id, ..)| missed.contains(id))
         };
         let (mut best, mut best_likeness) = (None, None);
         for (ago, _) in back(0).enumerate().skip(1).filter(|(_, launch)| is_alike(launch)) {
@@ -174,14 +178,18 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
     }
 
     /// The timelines of the last `length` launches, begun again from the latest.
-    fn timelines(&self, length: usize, factor: impl Fn(Kind) -> f32) -> FxHashMap<Id, Timeline> {
+    fn timelines(
+        &self,
+        length: usize,
+        factor: impl Fn(Kind, Operand) -> f32,
+    ) -> FxHashMap<Id, Timeline> {
         let last = self.history.len() - 1;
         let future = self.history.range(last..).chain(self.history.range(last + 1 - length..last));
         let mut timelines = FxHashMap::<_, Timeline>::default();
         for (time, launch) in future.enumerate() {
-            let factor = factor(launch.kind);
-            for &(id, share) in &launch.uses {
-                timelines.entry(id).or_default().0.push((time, share * factor));
+            for &(id, operand, share) in &launch.uses {
+                let weight = share * factor(launch.kind, operand);
+                timelines.entry(id).or_default().0.push((time, weight));
             }
         }
         timelines
@@ -307,14 +315,16 @@ mod tests {
         fn pass(&mut self, launches: &[(usize, Vec<usize>)]) -> Bill {
             let mut bill = Bill::default();
             for (function, uses) in launches {
-                self.forecast
-                    .note(Kind::new(*function, [0; 6], 0), uses.iter().map(|&id| (id, 1.0)));
+                self.forecast.note(
+                    Kind::new(*function, [0; 6], 0),
+                    uses.iter().map(|&id| (id, Operand(0), 1.0)),
+                );
                 let occupant = |(id, &resident)| Occupant { id, chunks: 1, resident };
                 let room = self.capacity - self.resident.iter().filter(|&&is| is).count();
                 let occupants = self.resident.iter().enumerate().map(occupant);
                 if uses.iter().any(|&id| !self.resident[id])
                     && let Some(swap) =
-                        self.forecast.plan(occupants, |kind| kind.function as f32, || room, 5)
+                        self.forecast.plan(occupants, |kind, _| kind.function as f32, || room, 5)
                 {
                     assert!(swap.arrivals.len() <= room + swap.victims.len());
                     swap.victims

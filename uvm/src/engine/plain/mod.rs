@@ -29,7 +29,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 pub use self::costs::Stopwatch;
-use self::costs::{Costs, Sample};
+use self::costs::{Absent, Costs, Sample};
 use self::exchange::Engines;
 use self::forecast::{Forecast, Kind, Occupant, Swap};
 use self::supply::Supply;
@@ -93,6 +93,7 @@ pub struct InPlace {
     pub bytes: usize,
     /// About how long that takes.
     pub cost: Duration,
+    absent: Absent,
 }
 
 impl Plain {
@@ -230,18 +231,15 @@ impl Plain {
         let mut state = self.state.lock();
         let reach = state.table.reach(words);
         let kind = Kind::new(function, shape, reach.iter().map(|reach| reach.bytes).sum());
-        state.forecast.note(kind, reach.iter().map(|reach| (reach.extent, reach.share)));
+        state.forecast.note(kind, reach.iter().map(|it| (it.extent, it.operand, it.share)));
         Observed { kind, reach }
     }
 
     /// The extents that should change places before `launch`, which was the last to be observed.
     pub fn plan(&self, launch: &Observed) -> Option<Plan> {
         let mut state = self.state.lock();
-        let absent = state.table.absent_bytes(&launch.reach);
-        if absent == 0 {
-            return None;
-        }
-        if let Some(earlier) = state.costs.take_running(launch.kind) {
+        let absent = state.table.absent(&launch.reach)?;
+        if let Some(earlier) = state.costs.take_running(launch.kind, &absent) {
             // A program may be far ahead of its GPU, and would repeat a slow launch many times over.
             drop(state);
             let sample = earlier.wait();
@@ -249,7 +247,7 @@ impl Plain {
             state.costs.add(launch.kind, sample);
         }
         let State { table, supply, costs, forecast, .. } = &mut *state;
-        if costs.wants_sample(launch.kind, absent) {
+        if costs.is_unknown(launch.kind, &absent) {
             return None;
         }
         let occupants = table.extents().map(|(id, extent)| Occupant {
@@ -258,7 +256,8 @@ impl Plain {
             resident: extent.is_resident(),
         });
         let batch = self.capacity / BATCHES;
-        forecast.plan(occupants, |kind| costs.factor(kind), || supply.room(), batch).map(Plan)
+        let factor = |kind, operand| costs.factor(kind, operand);
+        forecast.plan(occupants, factor, || supply.room(), batch).map(Plan)
     }
 
     /// Carries out `plan` as far as memory allows, and returns the bytes that moved. After a
@@ -282,14 +281,18 @@ impl Plain {
     /// Counts what `launch` is about to reach on the host, if anything.
     pub fn in_place(&self, launch: &Observed) -> Option<InPlace> {
         let state = self.state.lock();
-        let bytes = Some(state.table.absent_bytes(&launch.reach)).filter(|&bytes| bytes > 0)?;
+        let absent = state.table.absent(&launch.reach)?;
         let _traced = self.begin_loan();
         _ = self.engine.update(|tables| {
             for reach in launch.reach.iter().filter(|reach| state.table.is_absent(reach.extent)) {
                 tables.journal.in_place(reach.span, self.gpu, Reason::Capacity);
             }
         });
-        Some(InPlace { bytes, cost: state.costs.estimate(launch.kind, bytes) })
+        Some(InPlace {
+            bytes: absent.bytes(),
+            cost: state.costs.estimate(launch.kind, &absent),
+            absent,
+        })
     }
 
     /// Starts timing `launch`, which is about to be queued on `stream`, if that would teach anything.
@@ -300,17 +303,17 @@ impl Plain {
     pub unsafe fn time(
         &self,
         launch: &Observed,
-        in_place: &InPlace,
+        InPlace { absent, .. }: InPlace,
         stream: cu::CUstream,
     ) -> Option<Stopwatch> {
-        if !self.state.lock().costs.wants_sample(launch.kind, in_place.bytes) {
+        if !self.state.lock().costs.should_time(launch.kind, &absent) {
             return None;
         }
         // SAFETY: passed on to the caller.
-        let stopwatch = unsafe { Stopwatch::start(self.context, stream, in_place.bytes) };
+        let stopwatch = unsafe { Stopwatch::start(self.context, stream, absent.clone()) };
         if stopwatch.is_none() {
             // The stream belongs to another context.
-            self.state.lock().costs.add(launch.kind, Sample(in_place.bytes, None));
+            self.state.lock().costs.add(launch.kind, Sample(absent, None));
         }
         stopwatch
     }

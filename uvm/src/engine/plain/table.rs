@@ -6,6 +6,8 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+use super::costs::Absent;
+use super::forecast::Operand;
 use super::supply::Backing;
 use crate::device::cuda::blocks::{Addresses, View};
 use crate::sys::thread::die;
@@ -73,6 +75,7 @@ impl Extent {
 #[derive(Debug)]
 pub(super) struct Reach {
     pub(super) extent: ExtentId,
+    pub(super) operand: Operand,
     pub(super) span: Span,
     pub(super) bytes: usize,
     /// `bytes` as a share of the extent.
@@ -243,8 +246,10 @@ impl Table {
         self.absent
     }
 
-    pub(super) fn absent_bytes(&self, reach: &[Reach]) -> usize {
-        reach.iter().filter(|reach| self.is_absent(reach.extent)).map(|reach| reach.bytes).sum()
+    /// The part of `reach` that is on the host, if any is.
+    pub(super) fn absent(&self, reach: &[Reach]) -> Option<Absent> {
+        let parts = reach.iter().filter(|reach| self.is_absent(reach.extent));
+        Some(Absent::of(parts.map(|part| (part.operand, part.bytes)))).filter(|it| it.bytes() > 0)
     }
 
     /// Takes away, one at a time, the homes of resident extents other than `except`.
@@ -284,13 +289,15 @@ impl Table {
         if self.launches.is_multiple_of(MEMORY) {
             self.pointers.retain(|_, seen| *seen + MEMORY > self.launches);
         }
-        let mut pointers: Vec<_> = words.iter().filter_map(|&word| self.locate(word)).collect();
+        let mut pointers: Vec<_> = (words.iter().enumerate())
+            .filter_map(|(index, &word)| Some((word, Operand(index), self.locate(word)?)))
+            .collect();
         pointers.sort_unstable();
-        pointers.dedup();
-        self.pointers.extend(pointers.iter().map(|&(pointer, _)| (pointer, self.launches)));
+        pointers.dedup_by_key(|&mut (pointer, ..)| pointer);
+        self.pointers.extend(pointers.iter().map(|&(pointer, ..)| (pointer, self.launches)));
 
         let mut reach = Vec::new();
-        for (pointer, first) in pointers {
+        for (pointer, operand, first) in pointers {
             let next = self.pointers.range(pointer + 1..).next();
             let (mut from, end) = (pointer, next.map_or(usize::MAX, |(&next, _)| next));
             for (_, &(window, extent, is_first)) in self.windows.range(first..) {
@@ -302,16 +309,16 @@ impl Table {
                 let bytes = part.len().max(LEAST_REACH);
                 let share = bytes as f32 / (window.len() * CHUNK_SIZE) as f32;
                 from = part.end;
-                reach.push(Reach { extent, span: Span::covering(part), bytes, share });
+                reach.push(Reach { extent, operand, span: Span::covering(part), bytes, share });
             }
         }
         reach
     }
 
-    /// `word` and the first chunk of its window, if it points into one.
-    fn locate(&self, word: usize) -> Option<(usize, Chunk)> {
+    /// The first chunk of the window that `word` points into, if there is one.
+    fn locate(&self, word: usize) -> Option<Chunk> {
         let chunk = Chunk::containing(word);
         let (&start, (window, ..)) = self.windows.range(..=chunk).next_back()?;
-        window.contains(chunk).then_some((word, start))
+        window.contains(chunk).then_some(start)
     }
 }
