@@ -56,7 +56,7 @@ static void freed_pointers_are_refused(uvm_runtime_t rt) {
         const char *why = "not in a live allocation";
         OK(uvm_free(rt, freed[i]));
         FAILS(uvm_read(0, freed[i], 8, NULL), UVM_ERROR_IO, why);
-        FAILS(uvm_fwrite(freed[i], 1, 8, stdout, NULL), UVM_ERROR_INVALID_VALUE, why);
+        FAILS(uvm_fwrite(freed[i], 1, 8, stdout, NULL), UVM_ERROR_IO, why);
         FAILS(uvm_alloc(rt, 1, freed[i]), UVM_ERROR_INVALID_VALUE, why);
         FAILS(uvm_set_name(rt, neighbour, freed[i]), UVM_ERROR_INVALID_VALUE, why);
         FAILS(uvm_fill(neighbour, 8, freed[i], 8, stream), UVM_ERROR_INVALID_VALUE, why);

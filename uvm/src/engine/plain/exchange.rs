@@ -4,12 +4,13 @@
 //! run. A victim is always copied back, because any kernel may have written it. An extent's old
 //! block keeps its bytes until the copy is known to be complete, so a failure can be undone.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::forecast::Swap;
 use super::supply::{Backing, Supply};
-use super::table::{ExtentId, Table};
+use super::table::{Extent, ExtentId, Table};
 use crate::cuda::{Context, Marker, Stream, sys as cu};
 use crate::device::cuda::blocks::{Addresses, Block};
 use crate::journal::Journal;
@@ -114,6 +115,10 @@ impl Engines {
     ) -> (Vec<Moved>, Result<()>) {
         arrivals.retain(|&id| table.is_absent(id));
         victims.retain(|&id| table.get(id).is_some_and(|extent| extent.is_resident()));
+        // A block is slow to make, so each arrival should find a victim of its size next in line.
+        for ids in [&mut arrivals, &mut victims] {
+            ids.sort_by_key(|&id| Reverse(table.get(id).map(Extent::chunks)));
+        }
         let (started, (leaving, left, arriving)) = (Instant::now(), Default::default());
         let mut exchange = Exchange { engines: self, table, supply, leaving, left, arriving };
         let outcome = exchange.run(&arrivals, &victims);
@@ -157,11 +162,18 @@ impl Exchange<'_> {
         }
         for &arrival in arrivals {
             let chunks = self.table.extent(arrival).chunks();
-            while self.supply.room() < chunks && self.finish_eviction()? {}
+            while self.is_better_after_eviction(chunks) && self.finish_eviction()? {}
             self.start_arrival(arrival)?;
         }
         while self.finish_eviction()? {}
         Ok(())
+    }
+
+    /// Whether an arrival of `chunks` lacks room, or may get a block of its size from a victim.
+    fn is_better_after_eviction(&self, chunks: usize) -> bool {
+        let next = self.leaving.front().and_then(|&(id, _)| self.table.get(id));
+        self.supply.room() < chunks
+            || !self.supply.has_spare(chunks) && next.is_some_and(|it| it.chunks() >= chunks)
     }
 
     /// A victim for which the host has no room stays.
@@ -187,7 +199,8 @@ impl Exchange<'_> {
     /// Frees the block of the next victim. Returns false if there is none.
     fn finish_eviction(&mut self) -> Result<bool> {
         let Some((id, marker)) = self.leaving.pop_front() else { return Ok(false) };
-        let block = self.table.rebind(id, None)?;
+        let mut block = None;
+        self.table.rebind(id, &mut block)?;
         if let Err(error) = marker.wait(DOING) {
             self.undo(id, block);
             return Err(error);
@@ -202,16 +215,11 @@ impl Exchange<'_> {
         let chunks = extent.chunks();
         let Some(mut block) = self.supply.on_card(chunks)? else { return Ok(()) };
         let from = extent.home.as_mut().expect("an absent extent has a home").alias()?;
-        let to = block.alias()?;
-        self.table.rebind(id, Some(block))?;
-        // SAFETY: the GPU is idle, and both blocks stay with the extent until the copy is over.
-        match unsafe { self.engines.copy(stream, to, from, chunks) } {
-            Ok(()) => self.arriving.push(id),
-            Err(error) => {
-                self.undo(id, None);
-                return Err(error);
-            }
-        }
+        // SAFETY: the GPU is idle, and both blocks are kept until the copy is over.
+        unsafe { self.engines.copy(stream, block.alias()?, from, chunks) }?;
+        let mut block = Some(block);
+        self.table.rebind(id, &mut block).inspect_err(|_| _ = stream.synchronize(DOING))?;
+        self.arriving.push(id);
         Ok(())
     }
 
@@ -222,8 +230,8 @@ impl Exchange<'_> {
         })
     }
 
-    fn undo(&mut self, id: ExtentId, block: Option<Backing>) {
-        if let Err(error) = self.table.rebind(id, block) {
+    fn undo(&mut self, id: ExtentId, mut block: Option<Backing>) {
+        if let Err(error) = self.table.rebind(id, &mut block) {
             die(format_args!("cannot put GPU memory back after a failed copy: {error}"));
         }
     }

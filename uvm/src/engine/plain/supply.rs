@@ -140,6 +140,11 @@ impl Supply {
         }
     }
 
+    /// Whether a victim has left a block of just this size.
+    pub(super) fn has_spare(&self, chunks: usize) -> bool {
+        self.spare.iter().any(|spare| spare.chunks() == chunks)
+    }
+
     /// Keeps a block on the card for the next call of [`on_card`](Self::on_card).
     pub(super) fn keep(&mut self, block: Backing) {
         self.spare.push(block);

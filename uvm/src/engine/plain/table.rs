@@ -1,6 +1,7 @@
 //! The stores of plain memory, their extents, and the addresses at which those are mapped.
 
 use std::collections::BTreeMap;
+use std::mem;
 use std::num::NonZeroU64;
 use std::ops::Range;
 
@@ -258,32 +259,29 @@ impl Table {
         others.filter(|(_, it)| it.is_resident()).filter_map(|(_, it)| it.home.take())
     }
 
-    /// Gives the extent `block` as its block on the card, or none, and returns the one that it had.
-    /// It copies nothing. If the extent cannot be remapped, it stays as it was.
-    pub(super) fn rebind(
-        &mut self,
-        id: ExtentId,
-        block: Option<Backing>,
-    ) -> Result<Option<Backing>> {
+    /// Swaps the extent's block on the card with `block`, either of which may be none. It copies
+    /// nothing. If the extent cannot be remapped, both stay as they were.
+    pub(super) fn rebind(&mut self, id: ExtentId, block: &mut Option<Backing>) -> Result<()> {
         let extent = self.extent(id);
-        let old = std::mem::replace(&mut extent.block, block);
+        mem::swap(&mut extent.block, block);
         if let Err(error) = extent.remap() {
-            let _new = std::mem::replace(&mut extent.block, old);
+            mem::swap(&mut extent.block, block);
             extent
                 .remap()
                 .unwrap_or_else(|_| die(format_args!("cannot remap GPU memory: {error}")));
             return Err(error);
         }
-        let [was_absent, is_absent] = [old.is_none(), !extent.is_resident()].map(usize::from);
+        let [was_absent, is_absent] = [block.is_none(), !extent.is_resident()].map(usize::from);
         let chunks = extent.chunks();
         self.absent = self.absent + is_absent * chunks - was_absent * chunks;
-        Ok(old)
+        Ok(())
     }
 
     /// What a launch with `words` among its arguments may use.
     ///
     /// A pointer says where an array begins. Programs carve many arrays out of one allocation, so it
-    /// is taken to end where another launch's array begins.
+    /// is taken to end where another launch's array begins. A pointer that is only a little further
+    /// on is more likely to be a slice of the same array.
     pub(super) fn reach(&mut self, words: &[usize]) -> Vec<Reach> {
         self.launches += 1;
         if self.launches.is_multiple_of(MEMORY) {
@@ -298,7 +296,7 @@ impl Table {
 
         let mut reach = Vec::new();
         for (pointer, operand, first) in pointers {
-            let next = self.pointers.range(pointer + 1..).next();
+            let next = self.pointers.range(pointer + LEAST_REACH..).next();
             let (mut from, end) = (pointer, next.map_or(usize::MAX, |(&next, _)| next));
             for (_, &(window, extent, is_first)) in self.windows.range(first..) {
                 let Range { start, end: window_end } = window.addresses();
