@@ -61,12 +61,12 @@ impl Stream {
         &self,
         py: Python<'_>,
         to: usize,
-        from: usize,
-        bytes: usize,
+        source: usize,
+        nbytes: usize,
         owners: Py<PyAny>,
     ) -> PyResult<Event> {
         // SAFETY: the package passes the ranges of `owners`, which outlast the command.
-        self.queue(py, owners, || unsafe { self.0.copy(pointer(to), pointer(from), bytes) })
+        self.queue(py, owners, || unsafe { self.0.copy(pointer(to), pointer(source), nbytes) })
     }
 
     /// `owner` keeps the range allocated.
@@ -74,12 +74,12 @@ impl Stream {
         &self,
         py: Python<'_>,
         to: usize,
-        bytes: usize,
+        nbytes: usize,
         pattern: &[u8],
         owner: Py<PyAny>,
     ) -> PyResult<Event> {
         // SAFETY: the package passes the range of `owner`, which outlasts the command.
-        self.queue(py, owner, || unsafe { self.0.fill(pointer(to), bytes, pattern) })
+        self.queue(py, owner, || unsafe { self.0.fill(pointer(to), nbytes, pattern) })
     }
 
     fn wait_for_gpu_at(&self, py: Python<'_>, address: usize) -> PyResult<()> {

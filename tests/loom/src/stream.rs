@@ -6,6 +6,7 @@ mod event;
 #[allow(dead_code)]
 #[path = "../../../runtime/src/stream/queue.rs"]
 mod queue;
+#[allow(dead_code)]
 #[path = "../../../runtime/src/stream/roster.rs"]
 mod roster;
 #[allow(dead_code)]

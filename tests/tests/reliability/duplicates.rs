@@ -10,7 +10,7 @@ use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, movers, numbered};
 
 use crate::intercept::Call;
 use crate::support::{send, with_userfaultfd};
-use crate::usage::Usage;
+use crate::usage::{Usage, settle};
 
 /// Writes to the second of three chunks after its frame has arrived and before it is protected.
 fn slip_a_write_in(builder: Builder) {
@@ -69,6 +69,8 @@ fn duplicating_from_a_gpu_needs_one_spare_frame_for_each_lane() {
         let words = numbered(&rt, CHUNKS);
         send(&rt, &words, DEVICE);
         rt.advise(&words, Advice::ReadMostly).unwrap();
+        // Frames beyond the reserve are unpinned and freed in the background.
+        settle();
         let before = Usage::now().frames;
         send(&rt, &words, Host);
         assert!(layout(&rt, &words) == "*".repeat(CHUNKS) && is_numbered(&words));

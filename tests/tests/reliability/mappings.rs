@@ -112,10 +112,9 @@ fn no_write_is_lost_when_the_program_has_used_every_mapping() {
 #[ignore = "needs a GPU"]
 fn no_write_to_a_pinned_frame_is_lost_when_mappings_are_short() {
     Child::new().check(|| {
-        with_spare_mappings(4000, || {
-            let rt = Runtime::builder().cuda_device(4 * CHUNK_SIZE).build().unwrap();
-            race_writers(&rt, |migrate| migrate());
-        });
+        // The driver reads the list of mappings when it starts, which takes minutes for millions.
+        let rt = Runtime::builder().cuda_device(4 * CHUNK_SIZE).build().unwrap();
+        race_writers(&rt, |migrate| with_spare_mappings(4000, migrate));
     });
 }
 

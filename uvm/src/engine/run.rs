@@ -52,30 +52,39 @@ impl Run {
 /// Failures are ignored: a chunk left mapped is reached in place, and one left parked faults.
 pub(super) fn prepare(executor: &Executor, device: Location, arguments: &[Span], narrow: bool) {
     executor.allow_head_start();
-    _ = executor.run(Cause::Upkeep, |tables| {
-        let alone = tables.runs.next_kernel(device);
-        let guard = tables.device_mut(device).and_then(|device| device.guard.as_mut());
-        guard.filter(|_| alone).into_iter().for_each(|guard| guard.next_run());
-        if arguments.iter().map(|span| span.len()).sum::<usize>()
-            <= tables.ledger(device).capacity()
-        {
-            tables.outbox.news.extend(arguments.iter().map(|&span| (device, News::Used(span))));
-        }
-
-        let foreign =
-            |copies: Residency| copies.contains(Location::Host) && !copies.contains(device);
-        let covered = if narrow { arguments } else { &[Span::EVERYTHING] };
-        let on_host = covered.iter().flat_map(|&span| tables.chunks.mapped(span, foreign));
-        let unadvised =
-            |&chunk: &Chunk| !tables.hints.get(chunk).leaves_in_place(device, Location::Host);
-        let named = arguments.iter().flat_map(|&span| tables.chunks.within(span));
-        let parked =
-            named.filter(|(_, state)| state.mapping.is_none() && state.frame(device).is_some());
-        vec![
-            Leg::new(Aim::Park, on_host.filter(unadvised).chain(of_idle_devices(tables))),
-            Leg::new(Aim::Map(device), parked.map(|(chunk, _)| chunk)),
-        ]
+    let is_ready = executor.update(|tables| {
+        announce(tables, device, arguments);
+        legs(tables, device, arguments, narrow).iter().all(Leg::is_done)
     });
+    match is_ready {
+        true => executor.advisers.deliver(),
+        false => _ = executor.run(Cause::Upkeep, |t| legs(t, device, arguments, narrow).into()),
+    }
+}
+
+/// Tells the policies of a kernel.
+fn announce(tables: &mut Tables, device: Location, arguments: &[Span]) {
+    let alone = tables.runs.next_kernel(device);
+    let guard = tables.device_mut(device).and_then(|device| device.guard.as_mut());
+    guard.filter(|_| alone).into_iter().for_each(|guard| guard.next_run());
+    if arguments.iter().map(|span| span.len()).sum::<usize>() <= tables.ledger(device).capacity() {
+        tables.outbox.news.extend(arguments.iter().map(|&span| (device, News::Used(span))));
+    }
+}
+
+fn legs(tables: &Tables, device: Location, arguments: &[Span], narrow: bool) -> [Leg; 2] {
+    let foreign = |copies: Residency| copies.contains(Location::Host) && !copies.contains(device);
+    let covered = if narrow { arguments } else { &[Span::EVERYTHING] };
+    let on_host = covered.iter().flat_map(|&span| tables.chunks.mapped(span, foreign));
+    let unadvised =
+        |&chunk: &Chunk| !tables.hints.get(chunk).leaves_in_place(device, Location::Host);
+    let named = arguments.iter().flat_map(|&span| tables.chunks.within(span));
+    let parked =
+        named.filter(|(_, state)| state.mapping.is_none() && state.frame(device).is_some());
+    [
+        Leg::new(Aim::Park, on_host.filter(unadvised).chain(of_idle_devices(tables))),
+        Leg::new(Aim::Map(device), parked.map(|(chunk, _)| chunk)),
+    ]
 }
 
 /// Parks the chunks that have copies only on devices which are not running.
@@ -96,8 +105,13 @@ fn of_idle_devices(tables: &Tables) -> impl Iterator<Item = Chunk> {
 impl Drop for Run {
     fn drop(&mut self) {
         if let Ok(executor) = self.engine.executor() {
-            executor.update(|tables| tables.runs.end(self.device));
-            park_idle_devices(executor);
+            let end = |tables: &mut Tables| {
+                tables.runs.end(self.device);
+                of_idle_devices(tables).next().is_some()
+            };
+            if executor.update(end) {
+                park_idle_devices(executor);
+            }
         }
     }
 }

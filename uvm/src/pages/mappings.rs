@@ -102,8 +102,6 @@ impl Homes {
 
     /// Notes that a frame has arrived at `home`, and merges that segment's mappings now and then.
     pub(super) fn note_arrival(&self, home: Chunk) {
-        // The frame has brought the program's lock along, if its chunk had one.
-        memory::unlock(home.into());
         let mut segments = self.0.lock();
         let Some((range, &index)) = segments.indices.get_key_value(&home) else { return };
         let segment = Span::from(range.clone());

@@ -83,6 +83,13 @@ pub(crate) struct Placed {
     pub(crate) frame: Frame,
 }
 
+impl Placed {
+    /// Whether `next` has both the next chunk and the next home, so that one call can move the two.
+    fn is_followed_by(&self, next: &Self) -> bool {
+        (next.chunk, next.frame.home()) == (self.chunk.after(1), self.frame.home().after(1))
+    }
+}
+
 /// A chunk whose frame did not move. It is whole, where it was.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Refusal {

@@ -14,6 +14,7 @@ use crossbeam::queue::ArrayQueue;
 use parking_lot::Mutex;
 
 use super::mappings::Homes;
+use super::mover::Stuck;
 use super::{Fault, FaultSource, Faults, Mover, PageTable, Placed, Refusal, Shared};
 use crate::device::Frame;
 use crate::gang::Gang;
@@ -188,47 +189,106 @@ fn allow(span: Span, access: Option<Access>) -> Result<(), Errno> {
 }
 
 /// Undoes a change of access, or aborts.
-fn restore(chunk: Chunk, access: Access) {
-    if let Err(errno) = allow(chunk.into(), Some(access)) {
-        die(crate::sys::explain(format_args!("opening {chunk:?} again"), errno));
+fn restore(span: Span) {
+    if let Err(errno) = allow(span, Some(Access::Write)) {
+        die(crate::sys::explain(format_args!("opening {:?} again", span.start()), errno));
     }
+}
+
+/// Frames whose chunks and homes are both consecutive.
+#[derive(Clone, Copy)]
+struct Run {
+    chunks: Span,
+    homes: Span,
+}
+
+impl Run {
+    fn new(Placed { chunk, frame }: Placed, count: usize) -> Self {
+        Self { chunks: Span::new(chunk, count), homes: Span::new(frame.home(), count) }
+    }
+
+    /// Moves the pages of `from` to `to`, which are this run's two sides.
+    ///
+    /// # Safety
+    ///
+    /// As [`memory::remap`].
+    unsafe fn remap(self, from: Span, to: Span) -> Result<(), Stuck> {
+        // SAFETY: passed on to the caller.
+        let remap = |from, to| unsafe { memory::remap(from, to) };
+        let at_once = from.len() > 1 && memory::remap_crosses_mappings();
+        if at_once && remap(from, to).is_ok() {
+            return Ok(());
+        }
+        (0..from.len()).try_for_each(|done| {
+            let [from, to] = [from, to].map(|side| Span::from(side.start().after(done)));
+            // The call that failed may have moved the first few.
+            if at_once && !memory::has_holes(to) && memory::has_holes(from) {
+                return Ok(());
+            }
+            memory::retry_unsplit(self.chunks.start().after(done), || remap(from, to))
+                .map_err(|errno| Stuck { done, errno })
+        })
+    }
+}
+
+/// Calls `shift` for each run of the sorted `frames`, and then singly for those that it left.
+fn by_runs(frames: &[Placed], shift: impl Fn(Run) -> Result<(), Stuck>) -> Vec<Refusal> {
+    let mut refused = Vec::new();
+    for run in frames.chunk_by(Placed::is_followed_by) {
+        let Err(Stuck { done, .. }) = shift(Run::new(run[0], run.len())) else { continue };
+        refused.extend(run[done..].iter().filter_map(|&placed| {
+            Some(Refusal { chunk: placed.chunk, errno: shift(Run::new(placed, 1)).err()?.errno })
+        }));
+    }
+    refused
+}
+
+fn stuck(errno: Errno) -> Stuck {
+    Stuck { done: 0, errno }
+}
+
+fn sorted(frames: &[Placed]) -> Vec<Placed> {
+    let mut frames = frames.to_vec();
+    frames.sort_unstable();
+    frames
 }
 
 /// The `unsafe` methods here have the contract of [`PageTable`]'s.
 impl Table {
-    unsafe fn map_one(&self, Placed { chunk, frame }: Placed, access: Access) -> Result<(), Errno> {
-        let home = frame.home();
-        if memory::has_pages(chunk) {
-            return Err(Refusal::REPLACED);
+    unsafe fn map_run(run: Run) -> Result<(), Stuck> {
+        if memory::has_pages(run.chunks) {
+            return Err(stuck(Refusal::REPLACED));
         }
         // SAFETY: the caller owns both, and nothing touches the home of a mapped frame.
-        let remap =
-            || memory::retry_unsplit(chunk, || unsafe { memory::remap(home.into(), chunk.into()) });
-        if access == Access::Write {
-            return remap();
+        unsafe { run.remap(run.homes, run.chunks) }
+    }
+
+    unsafe fn map_protected(&self, placed: Placed) -> Result<(), Errno> {
+        let run = Run::new(placed, 1);
+        let moved = allow(run.homes, Some(Access::Read))
+            // SAFETY: passed on to the caller.
+            .and_then(|()| unsafe { Self::map_run(run) }.map_err(|stuck| stuck.errno));
+        restore(run.homes);
+        moved.map(|()| _ = self.protected.lock().insert(placed.chunk))
+    }
+
+    unsafe fn park_run(&self, run: Run, is_closed: bool) -> Result<(), Stuck> {
+        if memory::has_holes(run.chunks) {
+            return Err(stuck(Refusal::REPLACED));
         }
-        let moved = allow(home.into(), Some(access)).and_then(|()| remap());
-        restore(home, Access::Write);
-        moved.map(|()| _ = self.protected.lock().insert(chunk))
+        if !is_closed {
+            allow(run.chunks, None).map_err(stuck)?;
+        }
+        // SAFETY: the caller owns both. The chunks stay inaccessible, so their touches are served.
+        let moved = unsafe { run.remap(run.chunks, run.homes) };
+        let count = moved.as_ref().err().map_or(run.homes.len(), |stuck| stuck.done);
+        restore(Span::new(run.homes.start(), count));
+        for (chunk, home) in run.chunks.iter().zip(run.homes.iter()).take(count) {
+            self.protected.lock().remove(&chunk);
+            self.homes.note_arrival(home);
+        }
+        moved
     }
-
-    /// Sends home a frame whose chunk is inaccessible already.
-    unsafe fn park_one(&self, Placed { chunk, frame }: Placed) -> Result<(), Errno> {
-        // SAFETY: the caller owns both. The chunk stays inaccessible, so its touches are served.
-        memory::retry_unsplit(chunk, || unsafe {
-            memory::remap(chunk.into(), frame.home().into())
-        })?;
-        restore(frame.home(), Access::Write);
-        self.protected.lock().remove(&chunk);
-        self.homes.note_arrival(frame.home());
-        Ok(())
-    }
-}
-
-fn refusals(frames: &[Placed], change: impl Fn(Placed) -> Result<(), Errno>) -> Vec<Refusal> {
-    let refusal =
-        |&placed: &Placed| Some(Refusal { chunk: placed.chunk, errno: change(placed).err()? });
-    frames.iter().filter_map(refusal).collect()
 }
 
 impl PageTable for Table {
@@ -239,22 +299,14 @@ impl PageTable for Table {
 
     unsafe fn park(&self, frames: &[Placed]) -> Vec<Refusal> {
         segv::reclaim();
-        let mut frames = frames.to_vec();
-        frames.sort_unstable();
         let mut refused = Vec::new();
-        // Closing interrupts every busy core, so it is done once for each run.
-        for run in frames.chunk_by(|a, b| b.chunk == a.chunk.after(1)) {
-            let span = Span::new(run[0].chunk, run.len());
+        // Closing interrupts every busy core, so neighbours are closed at once, whatever their homes.
+        for neighbours in sorted(frames).chunk_by(|a, b| b.chunk == a.chunk.after(1)) {
+            let span = Span::new(neighbours[0].chunk, neighbours.len());
             let is_closed = allow(span, None).is_ok();
             memory::unlock(span);
-            refused.extend(refusals(run, |placed| {
-                if memory::has_holes(placed.chunk) {
-                    return Err(Refusal::REPLACED);
-                }
-                let closed = if is_closed { Ok(()) } else { allow(placed.chunk.into(), None) };
-                // SAFETY: passed on to the caller.
-                closed.and_then(|()| unsafe { self.park_one(placed) })
-            }));
+            // SAFETY: passed on to the caller.
+            refused.extend(by_runs(neighbours, |run| unsafe { self.park_run(run, is_closed) }));
         }
         for Refusal { chunk, .. } in &refused {
             let access =
@@ -267,7 +319,7 @@ impl PageTable for Table {
 
     unsafe fn map(&self, frames: &[Placed]) -> Vec<Refusal> {
         // SAFETY: passed on to the caller.
-        refusals(frames, |placed| unsafe { self.map_one(placed, Access::Write) })
+        by_runs(&sorted(frames), |run| unsafe { Self::map_run(run) })
     }
 
     unsafe fn map_own_pages(&self, unmapped: &[Placed], _: &[Placed]) -> Vec<Refusal> {
@@ -278,8 +330,7 @@ impl PageTable for Table {
     unsafe fn share(&self, frames: &[(Placed, Option<Frame>)]) -> Vec<Shared> {
         segv::reclaim();
         // SAFETY: passed on to the caller.
-        let share = |&(placed, _): &(Placed, _)| match unsafe { self.map_one(placed, Access::Read) }
-        {
+        let share = |&(placed, _): &(Placed, _)| match unsafe { self.map_protected(placed) } {
             Ok(()) => Shared::Intact,
             Err(errno) => Shared::Refused(Refusal { chunk: placed.chunk, errno }),
         };
@@ -287,7 +338,7 @@ impl PageTable for Table {
     }
 
     fn allow_writes(&self, chunk: Chunk) {
-        restore(chunk, Access::Write);
+        restore(chunk.into());
         self.protected.lock().remove(&chunk);
     }
 

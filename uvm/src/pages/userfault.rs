@@ -224,11 +224,8 @@ impl Table {
     /// Moves `frames` in as few calls as their homes allow, and returns those that did not move.
     unsafe fn shift(&self, direction: Direction, mut frames: Vec<Placed>) -> Vec<(Placed, Errno)> {
         frames.sort_unstable();
-        let consecutive = |a: &Placed, b: &Placed| {
-            (b.chunk, b.frame.home()) == (a.chunk.after(1), a.frame.home().after(1))
-        };
         let mut refused = Vec::new();
-        for mut run in frames.chunk_by(consecutive) {
+        for mut run in frames.chunk_by(Placed::is_followed_by) {
             while !run.is_empty() {
                 let ours = self.count_registered(run);
                 // SAFETY: passed on to the caller.
@@ -260,7 +257,9 @@ impl Table {
     /// Tries once more to move a frame that was stuck with `errno`, if that may be because of the
     /// program's locks, advice or protection.
     unsafe fn mend(&self, direction: Direction, placed: Placed, errno: Errno) -> Result<(), Errno> {
-        if errno == Errno::ENOENT && direction == Direction::Park && memory::has_holes(placed.chunk)
+        if errno == Errno::ENOENT
+            && direction == Direction::Park
+            && memory::has_holes(placed.chunk.into())
         {
             return Err(Refusal::REPLACED);
         }
@@ -307,7 +306,7 @@ impl Table {
         let (chunk, home) = (placed.chunk, placed.frame.home());
         if direction == Direction::Park {
             // A GPU would go on copying the pages that it has pinned, and not their replacements.
-            if memory::has_holes(chunk) {
+            if memory::has_holes(chunk.into()) {
                 return Err(Refusal::REPLACED);
             }
             memory::unlock(chunk.into());

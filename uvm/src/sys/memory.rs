@@ -4,8 +4,10 @@ use std::ffi::c_void;
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::ptr::{self, NonNull};
+use std::sync::LazyLock;
 
 use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
+use procfs::KernelVersion;
 use procfs::process::{MemoryPageFlags, PageInfo, Process};
 
 use super::{Errno, reserve};
@@ -122,33 +124,35 @@ pub(crate) fn is_absent(address: usize) -> bool {
     unsafe { libc::mincore(page, 1, &mut state) == 0 && state & 1 == 0 }
 }
 
-/// Whether each page of `chunk` is in memory, as far as the kernel says.
-fn presence(chunk: Chunk) -> Option<impl Iterator<Item = bool>> {
-    let mut pages = [0; CHUNK_SIZE / PAGE];
-    // SAFETY: there is a byte for each page, of any size.
-    let asked =
-        unsafe { libc::mincore(pointer(chunk.into()).as_ptr(), CHUNK_SIZE, pages.as_mut_ptr()) };
-    let count = CHUNK_SIZE / procfs::page_size() as usize;
-    (asked == 0).then(|| pages.into_iter().take(count).map(|page| page & 1 == 1))
+/// A byte for each page of `span`, whose lowest bit says whether it is in memory.
+fn presence(span: Span) -> Result<Vec<u8>, Errno> {
+    let mut pages = vec![0; span.bytes() / procfs::page_size() as usize];
+    // SAFETY: there is a byte for each page.
+    let asked = unsafe { libc::mincore(pointer(span).as_ptr(), span.bytes(), pages.as_mut_ptr()) };
+    Errno::result(asked).map(|_| pages)
 }
 
-/// Whether any page of `chunk` is in memory.
-pub(crate) fn has_pages(chunk: Chunk) -> bool {
-    presence(chunk).is_some_and(|pages| pages.fold(false, |any, page| any | page))
+/// Whether any page of `span` is in memory.
+pub(crate) fn has_pages(span: Span) -> bool {
+    presence(span).is_ok_and(|pages| pages.iter().fold(0, |any, page| any | page) & 1 == 1)
 }
 
-/// Whether any page of `chunk` has been dropped or unmapped. One that is swapped out has not.
-pub(crate) fn has_holes(chunk: Chunk) -> bool {
-    let Some(pages) = presence(chunk) else { return Errno::last() == Errno::ENOMEM };
+/// Whether any page of `span` has been dropped or unmapped. One that is swapped out has not.
+pub(crate) fn has_holes(span: Span) -> bool {
     let look_closer = || {
-        let page = |address| address / procfs::page_size() as usize;
-        let pages = page(chunk.address())..page(chunk.after(1).address());
-        let is_hole = |page: &PageInfo| matches!(page, PageInfo::MemoryPage(flags) if !flags.contains(MemoryPageFlags::PRESENT));
-        Some(
-            Process::myself().ok()?.pagemap().ok()?.get_range_info(pages).ok()?.iter().any(is_hole),
-        )
+        let page = |chunk: Chunk| chunk.address() / procfs::page_size() as usize;
+        let mut map = Process::myself().ok()?.pagemap().ok()?;
+        let is_hole = |page: &PageInfo| match page {
+            PageInfo::MemoryPage(flags) => !flags.contains(MemoryPageFlags::PRESENT),
+            PageInfo::SwapPage(_) => false,
+        };
+        Some(map.get_range_info(page(span.start())..page(span.end())).ok()?.iter().any(is_hole))
     };
-    !pages.fold(true, |all, page| all & page) && look_closer() == Some(true)
+    match presence(span) {
+        Ok(pages) if pages.iter().fold(1, |all, page| all & page) == 1 => false,
+        Ok(_) => look_closer() == Some(true),
+        Err(errno) => errno == Errno::ENOMEM,
+    }
 }
 
 /// Whether the mapping at `address` allows `access`. No userfaultfd watches it.
@@ -240,6 +244,15 @@ pub(crate) unsafe fn remap(from: Span, to: Span) -> Result<(), Errno> {
         ));
     }
     Ok(())
+}
+
+/// Whether one call of [`remap`] may cross the end of a mapping, as it may from Linux 6.17 on. Older
+/// kernels refuse that only after they have unmapped the destination.
+pub(crate) fn remap_crosses_mappings() -> bool {
+    static CROSSES: LazyLock<bool> = LazyLock::new(|| {
+        KernelVersion::current().is_ok_and(|kernel| kernel >= KernelVersion::new(6, 17, 0))
+    });
+    *CROSSES
 }
 
 /// Anonymous memory in whole, aligned chunks, outside the space. Unmapped on drop.

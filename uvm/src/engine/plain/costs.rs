@@ -132,7 +132,7 @@ impl Estimate {
         if self.is_too_small_for(bytes) {
             *self = Self { bytes, latest: Vec::new() };
         }
-        if bytes >= self.bytes / 2 {
+        if bytes >= self.bytes / 2 || !self.is_settled() {
             self.latest.insert(0, factor);
             self.latest.truncate(SAMPLES);
         }
@@ -255,6 +255,13 @@ mod tests {
         (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 3)));
         (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 128, 2)));
         assert_eq!(costs.estimate(kind, &only(WEIGHTS, 2048)).as_secs(), 6);
+    }
+
+    #[test]
+    fn an_operand_that_has_shrunk_since_its_first_sample_still_becomes_known() {
+        let (mut costs, kind) = costs();
+        [1024, 128].into_iter().for_each(|bytes| costs.add(kind, sample(WEIGHTS, bytes, 1)));
+        assert!(!costs.is_unknown(kind, &only(WEIGHTS, 128)));
     }
 
     #[test]

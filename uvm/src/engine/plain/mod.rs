@@ -48,7 +48,7 @@ const MAX_EXTENT: usize = 64;
 const MIN_EXTENTS: usize = 16;
 /// One exchange brings about this share of the capacity. More would save waits for an idle GPU, and
 /// would evict more of what is needed again.
-const BATCHES: usize = 10;
+const BATCHES: usize = 20;
 
 /// In bytes a second. It stands in if the card is too full for the link to be measured.
 const USUAL_LINK_SPEED: f32 = 25e9;
