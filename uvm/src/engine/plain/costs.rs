@@ -16,6 +16,8 @@ use crate::cuda::{Context, Marker, sys as cu};
 const SAMPLES: usize = 2;
 /// Costs change with the data, so a kind is timed again after this many launches on the host.
 const BETWEEN_SAMPLES: u32 = 8;
+/// A factor below this means that the launch used only part of the operand.
+const WHOLE: f32 = 0.9;
 /// How long to wait for a sample. The kernel may itself be waiting for this thread.
 const PATIENCE: Duration = Duration::from_secs(1);
 /// A program whose grids keep changing must not fill the host's memory with kinds.
@@ -142,8 +144,8 @@ impl Estimate {
 #[derive(Debug, Default)]
 struct Cost {
     operands: FxHashMap<Operand, Estimate>,
-    /// The largest of their factors.
-    worst: Option<f32>,
+    /// The least and the largest of their factors.
+    extremes: Option<(f32, f32)>,
     running: Option<Running>,
     /// The launches that have reached the host since one was timed.
     untimed: u32,
@@ -162,10 +164,15 @@ impl Costs {
     }
 
     /// An operand that has not been timed is taken to be like the worst of the kind's others, or
-    /// else to be read once.
+    /// else to be read once. The part that a launch uses of one differs from launch to launch, so all
+    /// such operands count alike, and memory does not move because of chance.
     pub(super) fn factor(&self, kind: Kind, operand: Operand) -> f32 {
-        let known = |cost: &Cost| cost.operands.get(&operand).and_then(Estimate::factor);
-        self.kinds.get(&kind).and_then(|cost| known(cost).or(cost.worst)).unwrap_or(1.0)
+        let Some(Cost { operands, extremes: Some((least, worst)), .. }) = self.kinds.get(&kind)
+        else {
+            return 1.0;
+        };
+        let factor = operands.get(&operand).and_then(Estimate::factor).unwrap_or(*worst);
+        if factor < WHOLE { *least } else { factor }
     }
 
     /// How long a launch of `kind` spends on what is `absent`.
@@ -212,7 +219,8 @@ impl Costs {
         for (operand, bytes) in absent.largest() {
             cost.operands.entry(operand).or_default().add(bytes, factor);
         }
-        cost.worst = cost.operands.values().filter_map(Estimate::factor).reduce(f32::max);
+        let factors = || cost.operands.values().filter_map(Estimate::factor);
+        cost.extremes = factors().reduce(f32::min).zip(factors().reduce(f32::max));
     }
 
     fn cost(&mut self, kind: Kind) -> &mut Cost {
@@ -255,6 +263,15 @@ mod tests {
         (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 3)));
         (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 128, 2)));
         assert_eq!(costs.estimate(kind, &only(WEIGHTS, 2048)).as_secs(), 6);
+    }
+
+    #[test]
+    fn operands_that_are_used_in_part_all_count_alike() {
+        let (mut costs, kind) = costs();
+        for (operand, bytes) in [(WEIGHTS, 2048), (OUTPUT, 4096)] {
+            (0..2).for_each(|_| costs.add(kind, sample(operand, bytes, 1)));
+        }
+        assert_eq!([WEIGHTS, OUTPUT].map(|operand| costs.factor(kind, operand)), [0.25; 2]);
     }
 
     #[test]
