@@ -252,10 +252,14 @@ static void no_struct_is_smaller_than_its_first_version(void) {
     uvm_device_info_t device;
     uvm_range_info_t range;
     FAILS(uvm_runtime_counters(rt, &now, sizeof &now), -30, "sizeof");
-    FAILS(uvm_runtime_counters(rt, &now, sizeof now - 8), -30, "sizeof");
+    OK(uvm_runtime_counters(rt, &now, offsetof(uvm_counters_t, bytes_in_place)));
+    FAILS(uvm_runtime_counters(rt, &now, offsetof(uvm_counters_t, bytes_in_place) - 8), -30,
+          "sizeof");
     FAILS(uvm_runtime_info(rt, &runtime, sizeof runtime - 8), -30, "sizeof");
     FAILS(uvm_device_info(rt, 0, &device, sizeof device - 8), -30, "sizeof");
-    FAILS(uvm_query(rt, words, 1, &range, sizeof range - 8), -30, "sizeof");
+    OK(uvm_query(rt, words, 1, &range, offsetof(uvm_range_info_t, bytes_in_place)));
+    FAILS(uvm_query(rt, words, 1, &range, offsetof(uvm_range_info_t, bytes_in_place) - 8), -30,
+          "sizeof");
     FAILS(launch(&(uvm_launch_options_t){.size = sizeof(uvm_launch_options_t) - 8}), -30, "sizeof");
 }
 

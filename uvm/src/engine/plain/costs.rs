@@ -286,9 +286,9 @@ mod tests {
         let (mut costs, kind) = costs();
         (0..2).for_each(|_| costs.add(kind, sample(OUTPUT, 1024, 1)));
         assert!(costs.is_unknown(kind, &only(WEIGHTS, 1024)));
-        (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 30)));
+        (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 32)));
         let factors = [OUTPUT, WEIGHTS, Operand(2)].map(|operand| costs.factor(kind, operand));
-        assert_eq!(factors, [1.0, 30.0, 30.0]);
+        assert_eq!(factors, [1.0, 32.0, 32.0]);
     }
 
     #[test]
@@ -298,8 +298,8 @@ mod tests {
         for _ in 0..SAMPLES {
             let skipped = (0..100).position(|_| costs.should_time(kind, &absent));
             assert_eq!(skipped, Some(BETWEEN_SAMPLES as usize));
-            costs.add(kind, sample(WEIGHTS, 1024, 30));
+            costs.add(kind, sample(WEIGHTS, 1024, 32));
         }
-        assert_eq!(costs.factor(kind, WEIGHTS), 30.0);
+        assert_eq!(costs.factor(kind, WEIGHTS), 32.0);
     }
 }
