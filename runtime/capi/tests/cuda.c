@@ -96,12 +96,16 @@ static void ptx_runs_with_every_argument_on_the_gpu(void) {
     OK(uvm_stream_synchronize(stream));
     uvm_counters_t counters;
     uvm_range_info_t info;
+    uvm_loan_t loan;
     OK(uvm_runtime_counters(rt, &counters, sizeof counters));
+    /* A GPU that checks accesses keeps nothing in place between loans. */
+    OK(uvm_lend_all(rt, 0, &loan));
     OK(uvm_query(rt, large, 128 * CHUNK, &info, sizeof info));
-    CHECK(info.bytes_in_place >= 64 * CHUNK && counters.bytes_in_place >= info.bytes_in_place);
+    OK(uvm_loan_end(loan));
+    CHECK(info.bytes_in_place >= 64 * CHUNK && counters.bytes_in_place >= 64 * CHUNK);
     OK(uvm_launch(increment, words, groups(4), NULL, stream, NULL));
     FAILS(uvm_stream_synchronize(stream), -59, "thread device");
-    CHECK(is_numbered(words, 4, 6));
+    CHECK(is_numbered(words, 4, 10));
     OK(uvm_free(rt, large));
     OK(uvm_free(rt, words));
 }
