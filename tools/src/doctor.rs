@@ -218,7 +218,7 @@ fn signals() -> Check {
     Check::limited(
         "faults",
         format!(
-            "signals, {why}: faults are about a tenth slower, system calls cannot fault chunks in, \
+            "signals, {why}: migration is a little slower, system calls cannot fault chunks in, \
              a thread that blocks SIGSEGV dies if it faults{room}"
         ),
         "hold managed memory before passing it to a system call. docs/containers.md has the rest",

@@ -149,6 +149,8 @@ struct Cost {
     running: Option<Running>,
     /// The launches that have reached the host since one was timed.
     untimed: u32,
+    /// True if the last sample gave no time. Another could stall the program again.
+    is_elusive: bool,
 }
 
 #[derive(Debug)]
@@ -197,7 +199,7 @@ impl Costs {
     pub(super) fn should_time(&mut self, kind: Kind, absent: &Absent) -> bool {
         let is_unknown = self.is_unknown(kind, absent);
         let cost = self.cost(kind);
-        let is_due = is_unknown || cost.running.is_none() && cost.untimed >= BETWEEN_SAMPLES;
+        let is_due = is_unknown || cost.untimed >= BETWEEN_SAMPLES && !cost.is_elusive;
         cost.untimed = if is_due { 0 } else { cost.untimed.saturating_add(1) };
         is_due
     }
@@ -206,16 +208,20 @@ impl Costs {
         self.cost(kind).running = Some(running);
     }
 
-    /// The timed launch of `kind`, if it has ended or is worth waiting for.
+    /// The timed launch of `kind`, if it has ended or the next sample is due. So what is learnt does
+    /// not depend on how far the program is ahead of its GPU.
     pub(super) fn take_running(&mut self, kind: Kind, absent: &Absent) -> Option<Running> {
         self.kinds.get(&kind)?.running.as_ref()?;
         let is_unknown = self.is_unknown(kind, absent);
-        self.cost(kind).running.take_if(|running| is_unknown || running.has_ended())
+        let cost = self.cost(kind);
+        let is_due = is_unknown || cost.untimed >= BETWEEN_SAMPLES;
+        cost.running.take_if(|running| is_due || running.has_ended())
     }
 
     pub(super) fn add(&mut self, kind: Kind, Sample(absent, took): Sample) {
         let factor = took.map(|took| took.div_duration_f32(self.link_time(absent.bytes())));
         let cost = self.cost(kind);
+        cost.is_elusive = took.is_none();
         for (operand, bytes) in absent.largest() {
             cost.operands.entry(operand).or_default().add(bytes, factor);
         }
@@ -272,6 +278,13 @@ mod tests {
             (0..2).for_each(|_| costs.add(kind, sample(operand, bytes, 1)));
         }
         assert_eq!([WEIGHTS, OUTPUT].map(|operand| costs.factor(kind, operand)), [0.25; 2]);
+    }
+
+    #[test]
+    fn a_launch_that_could_not_be_timed_is_left_alone() {
+        let ((mut costs, kind), absent) = (costs(), only(WEIGHTS, 1024));
+        (0..2).for_each(|_| costs.add(kind, Sample(absent.clone(), None)));
+        assert!((0..100).all(|_| !costs.should_time(kind, &absent)));
     }
 
     #[test]
