@@ -5,5 +5,5 @@ fn main() {
     // The `uvm` command carries a copy of the library, and has debug information of its own.
     println!("cargo::rustc-cdylib-link-arg=-Wl,--strip-debug");
     // The library hands out its own functions, even if another that is preloaded has their names.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic-functions");
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-Bsymbolic");
 }
