@@ -46,10 +46,8 @@ impl Usage {
         let heap = HEAP.0.load(Relaxed);
         let read = |name| fs::read_to_string(format!("/proc/self/{name}")).unwrap();
         let (status, smaps) = (read("status"), read("smaps"));
-        // Each mapping's flags come last, after its sizes.
-        let parts: Vec<&str> = smaps.split("VmFlags:").collect();
-        let ours = |pair: &&[&str]| pair[1].lines().next().unwrap().contains(" dc");
-        let ours: Vec<&str> = parts.windows(2).filter(ours).map(|pair| pair[0]).collect();
+        let ours = |mapping: &&str| mapping.lines().last().unwrap().contains(" dc");
+        let ours: Vec<&str> = mappings(&smaps).into_iter().filter(ours).collect();
         let total = |name| ours.iter().map(|sizes| field(sizes, name) << 10).sum::<usize>();
         Self {
             heap,
@@ -60,6 +58,29 @@ impl Usage {
             descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
         }
     }
+}
+
+/// The lines of each mapping in `smaps`. The kernel writes that file a page at a time, and lists a
+/// mapping again, whole, if it has merged with earlier ones meanwhile. Those are then left out.
+fn mappings(smaps: &str) -> Vec<&str> {
+    let hex = |text| usize::from_str_radix(text, 16).unwrap();
+    let (mut listed, mut rest) = (Vec::<(usize, &str)>::new(), smaps);
+    // Each mapping's addresses come first, and its flags last.
+    while let Some(flags) = rest.find("VmFlags:") {
+        let mapping;
+        (mapping, rest) = rest.split_at(flags + rest[flags..].find('\n').unwrap() + 1);
+        let (start, end) = mapping.split_once(' ').unwrap().0.split_once('-').unwrap();
+        listed.truncate(listed.partition_point(|&(end, _)| end <= hex(start)));
+        listed.push((hex(end), mapping));
+    }
+    listed.into_iter().map(|(_, mapping)| mapping).collect()
+}
+
+#[test]
+fn mappings_that_merge_while_they_are_listed_count_once() {
+    let [first, second, third, merged] =
+        ["10-20", "20-30", "30-40", "20-50"].map(|range| format!("{range} rw-p\nVmFlags: dc\n"));
+    assert_eq!(mappings(&format!("{first}{second}{third}{merged}")), [first, merged]);
 }
 
 /// The number that follows `name` at the start of a line of `text`.
