@@ -222,7 +222,7 @@ impl Run {
         (0..from.len()).try_for_each(|done| {
             let [from, to] = [from, to].map(|side| Span::from(side.start().after(done)));
             // The call that failed may have moved the first few.
-            if at_once && !memory::has_holes(to) && memory::has_holes(from) {
+            if at_once && memory::has_moved(from, to) {
                 return Ok(());
             }
             memory::retry_unsplit(self.chunks.start().after(done), || remap(from, to))

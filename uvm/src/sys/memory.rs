@@ -155,6 +155,12 @@ pub(crate) fn has_holes(span: Span) -> bool {
     }
 }
 
+/// Whether a [`remap`] that failed had moved the pages of `from` to `to` by then. Only pages that
+/// are all swapped out need the page map, which a process that has changed its user cannot read.
+pub(crate) fn has_moved(from: Span, to: Span) -> bool {
+    !has_pages(from) && (has_pages(to) || has_holes(from) && !has_holes(to))
+}
+
 /// Whether the mapping at `address` allows `access`. No userfaultfd watches it.
 pub(crate) fn is_allowed(address: usize, access: Access) -> bool {
     let advice = match access {
@@ -297,5 +303,24 @@ impl Drop for Segment {
     fn drop(&mut self) {
         // SAFETY: the mapping is this segment's own.
         unsafe { libc::munmap(ptr::without_provenance_mut(self.mapped.start), self.mapped.len()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_move_is_told_from_the_pages_in_memory_alone() {
+        let segment = Segment::new(2).unwrap();
+        let [from, to] = [0, 1].map(|index| Span::from(segment.span().start().after(index)));
+        use_small_pages(segment.span());
+        // With one page of the chunk in memory, the page map shows holes on both sides.
+        // SAFETY: the segment is this test's own, and is writable.
+        unsafe { pointer(from).cast::<u8>().write_volatile(1) };
+        assert!(!has_moved(from, to));
+        // SAFETY: nothing refers to either chunk.
+        unsafe { remap(from, to) }.unwrap();
+        assert!(has_moved(from, to) && !has_moved(to, from));
     }
 }
