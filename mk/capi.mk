@@ -14,9 +14,9 @@ install:: libclang
 	$(CARGO) build --locked --profile $(PROFILE) --features '$(FEATURES)' -p uvm-capi -p uvm-tools
 	@runtime/capi/install '$(TARGET)/$(PROFILE:dev=debug)'
 
-# `cargo test` fails while the committed header differs from this.
+# `cargo test` fails while a committed header differs from what this writes.
 header: libclang
-	UVM_WRITE_HEADER=1 $(CARGO) test --locked -p uvm-capi --test header
+	UVM_WRITE_HEADER=1 $(CARGO) test --locked -p uvm-capi -p uvm-shmem --test header
 
 test-c: c-tools
 	MAKE='$(MAKE)' runtime/capi/tests/run

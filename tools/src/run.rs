@@ -54,6 +54,8 @@ struct Launcher {
     inherited: HashSet<Pid>,
     /// The children that have been asked to stop.
     asked: HashSet<Pid>,
+    /// When a PE was first seen to have ended without finalizing.
+    lost_at: Option<Instant>,
 }
 
 impl Launcher {
@@ -62,7 +64,7 @@ impl Launcher {
         prctl::set_child_subreaper(true)?;
         let signals = Signals::watch(STOPPING.into_iter().filter(|&signal| !is_ignored(signal)))?;
         let (inherited, asked) = (children(), HashSet::new());
-        Ok(Self { job: Job::new(pes)?, signals, pes: Vec::new(), inherited, asked })
+        Ok(Self { job: Job::new(pes)?, signals, pes: Vec::new(), inherited, asked, lost_at: None })
     }
 
     fn start(&mut self, words: &[OsString], pe: usize) -> anyhow::Result<()> {
@@ -111,6 +113,12 @@ impl Launcher {
                 ));
                 return self.stop(Some(Received::TERMINATE)).map(|()| code(status).max(1));
             }
+            if let Some(pe) = self.lost(&standings) {
+                internal::warn(format_args!(
+                    "PE {pe} ended without calling finalize, so the job stops"
+                ));
+                return self.stop(Some(Received::TERMINATE)).map(|()| 1);
+            }
             if self.pes.iter().all(|(_, status)| status.is_some()) {
                 let Some((pe, status)) = self.ended().find(|(_, status)| !status.success()) else {
                     return Ok(0);
@@ -133,6 +141,14 @@ impl Launcher {
             Standing::Finalized => status.signal().is_some(),
             _ => uses_teams || !status.success(),
         })
+    }
+
+    /// A PE that has ended without finalizing, behind a script that goes on. The script is given a
+    /// while to end too, because only it can tell how the PE ended.
+    fn lost(&mut self, standings: &[Standing]) -> Option<usize> {
+        let is_lost = |&pe: &usize| standings[pe] == Standing::Joined && self.job.has_ended(pe);
+        let pe = (0..standings.len()).find(is_lost)?;
+        (self.lost_at.get_or_insert_with(Instant::now).elapsed() > GRACE).then_some(pe)
     }
 
     /// Ends the PEs and all that they started. They get `request`, or without one are told to exit.

@@ -51,6 +51,7 @@ pub enum ErrorKind {
 impl ErrorKind {
     /// An error of this kind.
     #[doc(hidden)]
+    #[cold]
     pub fn error(self, message: impl Display) -> Error {
         Error { kind: self, message: message.to_string().into(), io: None }
     }
@@ -80,6 +81,7 @@ impl Error {
     /// Puts what was being done in front of the message.
     #[doc(hidden)]
     #[must_use]
+    #[cold]
     pub fn context(self, doing: impl Display) -> Self {
         Self { message: format!("{doing}: {}", self.message).into(), ..self }
     }

@@ -86,6 +86,7 @@ pub use shared_range::SharedRange;
 pub use size::{Bytes, GIB, KIB, MIB, TIB, parse_size};
 pub use space::{DEFAULT_BASE, DEFAULT_SPAN, is_in_space, is_managed_or_free};
 pub use sys::descriptor::Kept;
+pub use sys::freeze::holding_writers;
 pub use sys::process::warn;
 pub use sys::segv::reclaim as reclaim_signal;
 pub use sys::thread::{ThreadId, forked, spawn};

@@ -1,6 +1,8 @@
 //! OpenSHMEM's C interface to uvm's teams, which `include/shmem.h` declares and documents.
 //!
 //! It is linked into `libuvm`, so that a program with both interfaces has one runtime.
+//! The routines that exist for many types come from the table in `routines.txt`. Each of them calls
+//! one generic function here.
 //!
 //! # Safety
 //!
@@ -26,43 +28,16 @@ macro_rules! export {
     };
 }
 
-mod data;
+mod active;
+mod arguments;
+mod atomic;
+mod collective;
+mod fold;
+mod heap;
+mod lock;
+mod outcome;
+mod rma;
 mod team;
+mod typed;
+mod wait;
 mod world;
-
-use std::ffi::c_int;
-use std::io::{self, Write};
-
-use uvm_runtime::team::World;
-use uvm_runtime::{Error, ErrorKind, Result};
-
-/// Says on stderr what went wrong. OpenSHMEM gives a program no other way to learn it.
-fn report(error: &Error) {
-    let who = World::current().map_or(String::new(), |world| format!("PE {}: ", world.my_pe()));
-    _ = io::stderr().write_all(format!("uvm-shmem: {who}{error}\n").as_bytes());
-}
-
-/// The result of a routine that returns a status.
-fn status(outcome: Result<()>) -> c_int {
-    outcome.inspect_err(report).map_or_else(|error| error.code(), |()| 0)
-}
-
-/// The result of a routine that has no way to fail.
-fn or_abort<T>(outcome: Result<T>) -> T {
-    outcome.unwrap_or_else(|error| {
-        report(&error);
-        std::process::abort()
-    })
-}
-
-/// A rank, a size or a count that C gave as an `int`.
-fn natural(name: &str, value: c_int) -> Result<usize> {
-    usize::try_from(value).map_err(|_| {
-        ErrorKind::InvalidValue.error(format_args!("{name} cannot be negative, and is {value}"))
-    })
-}
-
-/// The error for the null argument `name`.
-fn null(name: &str) -> Error {
-    ErrorKind::InvalidValue.error(format_args!("{name} is NULL"))
-}

@@ -3,10 +3,11 @@
 use std::ffi::{c_int, c_long};
 
 use uvm_runtime::internal::fail;
-use uvm_runtime::team::{Config, Context, Sharing, Team};
 use uvm_runtime::{ErrorKind, Result};
+use uvm_team::{Config, Context, Sharing, Team};
 
-use crate::{natural, null, or_abort, status};
+use crate::arguments::{natural, null};
+use crate::outcome::{or_abort, or_refuse, status, status_on};
 
 const NUM_CONTEXTS: c_long = 1;
 const CTX_PRIVATE: c_long = 2;
@@ -17,18 +18,6 @@ const CTX_OPTIONS: c_long = 7;
 #[repr(C)]
 struct RawConfig {
     num_contexts: c_int,
-}
-
-/// The status of a call on `team`. OpenSHMEM defines what `SHMEM_TEAM_INVALID` gives, and programs
-/// rely on it, so that is not reported.
-pub(crate) fn status_on(team: Team, call: impl FnOnce() -> Result<()>) -> c_int {
-    if team == Team::INVALID { ErrorKind::InvalidValue as c_int } else { status(call()) }
-}
-
-/// Passes on the `arguments` of the collective call `name`. If they are bad, the team's other
-/// members are told so.
-pub(crate) fn or_refuse<T>(team: Team, name: &str, arguments: Result<T>) -> Result<T> {
-    arguments.inspect_err(|error| team.refuse(error)).map_err(|error| error.context(name))
 }
 
 /// Sets the output `handle` to `invalid`, which it keeps if the call fails.
@@ -59,17 +48,22 @@ unsafe fn read_config(config: *const RawConfig, mask: c_long) -> Result<Config> 
     Ok(Config::new().with_contexts(natural("num_contexts", config.num_contexts)?))
 }
 
-fn create_context(team: Team, options: c_long, context: Option<&mut u64>) -> c_int {
-    let context = cleared("create_context: ctx", context, Context::INVALID.to_bits());
-    status_on(team, || {
-        if options & !CTX_OPTIONS != 0 {
-            fail!(InvalidValue, "create_context: the options {options:#x} are unknown");
-        }
-        let sharing =
-            if options & CTX_PRIVATE == 0 { Sharing::Shareable } else { Sharing::Private };
-        let context = context?;
-        team.create_context(sharing).map(|created| *context = created.to_bits())
-    })
+fn create_context(team: Team, options: c_long, context: Option<&mut Context>) -> Result<()> {
+    let context = cleared("create_context: ctx", context, Context::INVALID);
+    if options & !CTX_OPTIONS != 0 {
+        fail!(InvalidValue, "create_context: the options {options:#x} are unknown");
+    }
+    let sharing = if options & CTX_PRIVATE == 0 { Sharing::Shareable } else { Sharing::Private };
+    let context = context?;
+    team.create_context(sharing).map(|created| *context = created)
+}
+
+fn get_config(team: Team, mask: c_long, config: Option<&mut RawConfig>) -> Result<()> {
+    let contexts = team.config()?.contexts.try_into().unwrap_or(c_int::MAX);
+    if selects_contexts(mask).map_err(|error| error.context("get_config"))? {
+        config.ok_or_else(|| null("get_config: config"))?.num_contexts = contexts;
+    }
+    Ok(())
 }
 
 fn rank(rank: Option<usize>) -> c_int {
@@ -95,13 +89,7 @@ export! {
     }
 
     ["shmem_team_get_config"] (team: Team, mask: c_long, config: Option<&mut RawConfig>) -> c_int {
-        status_on(team, || {
-            let contexts = team.config()?.contexts.try_into().unwrap_or(c_int::MAX);
-            if selects_contexts(mask).map_err(|error| error.context("get_config"))? {
-                config.ok_or_else(|| null("get_config: config"))?.num_contexts = contexts;
-            }
-            Ok(())
-        })
+        status_on(team, get_config(team, mask, config))
     }
 
     ["shmem_team_split_strided", "rocshmem_team_split_strided"] (
@@ -117,10 +105,11 @@ export! {
         // SAFETY: the crate's contract.
         let config = unsafe { read_config(config, mask) };
         let arguments = || Ok((natural("start", start)?, natural("size", size)?, config?, team?));
-        status_on(parent, || {
+        let split = || {
             let (start, size, config, team) = or_refuse(parent, "split_strided", arguments())?;
             parent.split_strided(start, stride as isize, size, config).map(|new| *team = new)
-        })
+        };
+        status_on(parent, split())
     }
 
     ["shmem_team_split_2d", "rocshmem_team_split_2d"] (
@@ -138,10 +127,11 @@ export! {
         // SAFETY: the crate's contract.
         let (x, y) = unsafe { (read_config(x_config, x_mask), read_config(y_config, y_mask)) };
         let arguments = || Ok((natural("xrange", xrange)?, x?, y?, row?, column?));
-        status_on(parent, || {
+        let split = || {
             let (xrange, x, y, row, column) = or_refuse(parent, "split_2d", arguments())?;
             parent.split_2d(xrange, x, y).map(|teams| (*row, *column) = teams)
-        })
+        };
+        status_on(parent, split())
     }
 
     ["shmem_team_destroy", "rocshmem_team_destroy"] (team: Team) {
@@ -149,7 +139,7 @@ export! {
     }
 
     ["shmem_team_sync"] (team: Team) -> c_int {
-        status_on(team, || team.sync())
+        status_on(team, team.sync())
     }
 
     ["rocshmem_team_sync"] (team: Team) {
@@ -158,25 +148,26 @@ export! {
         }
     }
 
-    ["shmem_team_create_ctx"] (team: Team, options: c_long, context: Option<&mut u64>) -> c_int {
-        create_context(team, options, context)
+    ["shmem_team_create_ctx"]
+    (team: Team, options: c_long, context: Option<&mut Context>) -> c_int {
+        status_on(team, create_context(team, options, context))
     }
 
-    ["shmem_ctx_create"] (options: c_long, context: Option<&mut u64>) -> c_int {
-        create_context(Team::WORLD, options, context)
+    ["shmem_ctx_create"] (options: c_long, context: Option<&mut Context>) -> c_int {
+        status(create_context(Team::WORLD, options, context))
     }
 
-    ["shmem_ctx_destroy"] (context: u64) {
-        or_abort(Context::from_bits(context).destroy());
+    ["shmem_ctx_destroy"] (context: Context) {
+        or_abort(context.destroy());
     }
 
-    ["shmem_ctx_get_team"] (context: u64, team: Option<&mut Team>) -> c_int {
-        let found = Context::from_bits(context).team();
+    ["shmem_ctx_get_team"] (context: Context, team: Option<&mut Team>) -> c_int {
+        let found = context.team();
         let stored = cleared("ctx_get_team: team", team, found);
-        if found == Team::INVALID && context != Context::INVALID.to_bits() {
+        if found == Team::INVALID && context != Context::INVALID {
             let text = "ctx_get_team: the context has been destroyed, or was never created";
             return status(Err(ErrorKind::InvalidValue.error(text)));
         }
-        status_on(found, || stored.map(drop))
+        status_on(found, stored.map(drop))
     }
 }

@@ -9,6 +9,7 @@
 
 #define CASE(name) if (argc == 2 && strcmp(argv[1], name) == 0)
 
+static const long constant = 1;
 static long global, *cell;
 static shmem_team_t team;
 
@@ -44,10 +45,12 @@ static void never_return(void) {
 }
 
 int main(int argc, char **argv) {
+    CASE("old-failure") start_pes(0), _my_pe() == 1 ? exit(5) : shmem_long_wait(&global, 0);
     CASE("before-init") shmem_barrier_all();
     shmem_init();
     cell = shmem_malloc(sizeof *cell);
     shmem_ctx_t ctx;
+    long local = 0, pair[2] = {0};
     CHECK(shmem_team_split_strided(SHMEM_TEAM_WORLD, 0, 1, shmem_n_pes(), NULL, 0, &team) == 0);
 
     CASE("destroy-twice") shmem_team_destroy(team), shmem_team_destroy(team);
@@ -61,7 +64,17 @@ int main(int argc, char **argv) {
         CHECK(shmem_ctx_get_team(ctx, &team) != 0 && team == SHMEM_TEAM_INVALID);
         shmem_ctx_long_p(ctx, cell, 1, 0);
     }
-    CASE("not-symmetric") shmem_long_p(&global, 1, 0);
+    CASE("not-symmetric") shmem_long_p(&local, 1, 0);
+    CASE("constant") shmem_long_atomic_inc((long *)&constant, 0);
+    CASE("past-the-end") shmem_long_iput(cell, pair, 2, 1, 2, 0);
+    CASE("stride") shmem_long_iget(pair, cell, -1, 1, 2, 0);
+    CASE("misaligned") shmem_int_atomic_inc((int *)((char *)cell + 1), 0);
+    CASE("comparison") shmem_long_wait_until(cell, 6, 1);
+    CASE("private-wait") shmem_long_wait_until(&local, SHMEM_CMP_EQ, 1);
+    CASE("signal") shmem_long_put_signal(cell, cell, 1, (uint64_t *)&global, 1, 7, 0);
+    CASE("unheld-lock") shmem_clear_lock(&global);
+    CASE("outside-the-set") shmem_barrier(1, 0, 1, &global);
+    CASE("oversized-set") shmem_barrier(0, 1, 2, &global);
     CASE("no-such-pe") shmem_long_g(cell, -1);
     CASE("free-twice") shmem_free(cell), shmem_free(cell);
     CASE("triplets") {
@@ -78,6 +91,6 @@ int main(int argc, char **argv) {
         shmem_team_sync(team);
     }
     CASE("exit-handler") if (shmem_my_pe() == 1) atexit(tidy_up), shmem_global_exit(7);
-    CASE("endless-handler") if (shmem_my_pe() == 1) atexit(never_return), shmem_global_exit(7);
+    CASE("endless-handler") if (shmem_my_pe() == 1) atexit(never_return), rocshmem_global_exit(7);
     shmem_finalize();
 }

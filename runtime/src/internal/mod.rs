@@ -15,6 +15,11 @@ pub fn check_process() -> Result<()> {
     uvm::Engine::check_process()
 }
 
+/// Fails inside a kernel, where the call `name` may not block.
+pub fn may_block(name: &str) -> Result<()> {
+    crate::kernel::refuse_inside(name)
+}
+
 /// How the process hears of touches.
 pub fn faults(runtime: &Runtime) -> Faults {
     runtime.shared.engine.faults()

@@ -37,7 +37,7 @@ pub use cuda::HEADER;
 pub use symmetric::Symmetric;
 #[doc(hidden)]
 pub use uvm_team::job;
-pub use uvm_team::{Config, Context, Number, Op, Sharing, Slot, Source, Target, Team};
+pub use uvm_team::{Config, Context, Number, Op, Sharing, Slot, Source, Target, Team, Update};
 pub use world::World;
 
 #[cfg(doctest)]

@@ -1,18 +1,27 @@
-//! Contexts, and the one-sided copies that go through them.
+//! Contexts, and the one-sided copies and updates that go through them.
 
+use std::cell::Cell;
 use std::thread;
 
 use bytemuck::Pod;
-use uvm::{Error, ErrorKind, Result, fail};
+use uvm::{AtomicElement, Error, ErrorKind, Result, fail};
 
+use crate::blocks::Blocks;
 use crate::fabric::Fabric;
-use crate::table::Channel;
-use crate::{Source, Target, Team, World};
+use crate::table::{Channel, Ranks};
+use crate::update::{Update, narrow};
+use crate::{Slot, Source, Target, Team, World};
+
+thread_local! {
+    /// The context that this thread last used, its ranks, and the table's version at the time.
+    static LAST_USED: Cell<Option<(Context, Ranks, u64)>> = const { Cell::new(None) };
+}
 
 /// A handle through which puts and gets name PEs by their ranks in one team.
 ///
 /// Kernels on a thread device can use a shareable one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
 pub struct Context(u64);
 
 /// Which threads may use a context.
@@ -69,8 +78,7 @@ impl Context {
     /// [`quiet`](Self::quiet) or a [barrier](Team::barrier). Puts to one PE arrive in order.
     ///
     /// A put of 1, 2, 4 or 8 bytes, to a multiple of that size, is one atomic store with release
-    /// ordering. Any other may be seen in parts and may store a byte twice, and so may every put
-    /// between PEs of `uvm run` that do not map each other's heaps.
+    /// ordering. Any other may be seen in parts, and may store a byte twice.
     ///
     /// # Errors
     ///
@@ -83,10 +91,10 @@ impl Context {
         pe: usize,
     ) -> Result<()> {
         let (target, source) = (target.into(), source.into());
-        self.copy("put", target.source(), source, pe, |fabric, pe, address| {
-            // SAFETY: `copy` checked the target's bytes, and the source has as many.
-            unsafe { fabric.put(pe, address, source.bytes()) }
-        })
+        target.source().check_len(source.len()).map_err(|error| error.context("put"))?;
+        let (target, source) = (target.blocks(), Blocks::of(source));
+        // SAFETY: the source is borrowed, and is as long as the target.
+        self.copy("put", target, pe, |fabric, pe| unsafe { fabric.put(pe, target, source) })
     }
 
     /// Fills `target` from `pe`'s copy of the symmetric `source`.
@@ -103,17 +111,58 @@ impl Context {
         pe: usize,
     ) -> Result<()> {
         let (target, source) = (target.into(), source.into());
-        self.copy("get", source, target.source(), pe, |fabric, pe, address| {
-            // SAFETY: `copy` checked the source's bytes, and the target has as many.
-            unsafe { fabric.get(pe, address, target.bytes()) }
-        })
+        source.check_len(target.len()).map_err(|error| error.context("get"))?;
+        let (target, source) = (target.blocks(), Blocks::of(source));
+        // SAFETY: the target is borrowed, and is as long as the source.
+        self.copy("get", source, pe, |fabric, pe| unsafe { fabric.get(pe, target, source) })
     }
 
-    /// Waits until this context's puts have arrived.
+    /// Updates `pe`'s copy of the symmetric `target` atomically. Like a put, the update is sure to
+    /// have been made after a [`quiet`](Self::quiet), and follows this PE's earlier puts to `pe`.
+    ///
+    /// It is atomic with every PE's updates, on any machine, and with [`Slot::atomic`].
+    ///
+    /// # Errors
+    ///
+    /// As [`put`](Self::put).
+    pub fn update<T>(self, target: &Slot<T>, update: Update<T>, pe: usize) -> Result<()>
+    where
+        T: AtomicElement + Pod,
+    {
+        self.change(target, update, pe, false).map(drop)
+    }
+
+    /// As [`update`](Self::update), but waits for it, and returns the value that it found.
+    ///
+    /// # Errors
+    ///
+    /// As [`put`](Self::put).
+    pub fn fetch_update<T>(self, target: &Slot<T>, update: Update<T>, pe: usize) -> Result<T>
+    where
+        T: AtomicElement + Pod,
+    {
+        self.change(target, update, pe, true)
+    }
+
+    #[inline]
+    fn change<T>(self, target: &Slot<T>, update: Update<T>, pe: usize, fetches: bool) -> Result<T>
+    where
+        T: AtomicElement + Pod,
+    {
+        let target = Target::from(std::slice::from_ref(target)).blocks();
+        let outcome = self.address(pe).and_then(|(fabric, pe)| {
+            // SAFETY: the slot is one aligned `T`.
+            unsafe { fabric.update(pe, target, update.into(), fetches) }
+        });
+        outcome.map(narrow).map_err(|error| error.context("atomic"))
+    }
+
+    /// Waits until this context's puts and updates have arrived.
     ///
     /// # Errors
     ///
     /// Fails if the context is invalid, destroyed or another thread's.
+    #[inline]
     pub fn quiet(self) -> Result<()> {
         self.open().map(|(world, _)| world.fabric().quiet()).map_err(|error| error.context("quiet"))
     }
@@ -157,40 +206,76 @@ impl Context {
         }
     }
 
-    /// The same, if the calling thread may use it.
-    fn open(self) -> Result<(World, Channel)> {
+    /// The world ranks of its team, if the calling thread may use it. This seldom takes a lock.
+    #[inline]
+    fn open(self) -> Result<(World, Ranks)> {
         let world = World::current()?;
-        let channel = self.channel(world)?;
-        if channel.owner.is_some_and(|owner| owner != thread::current().id()) {
-            fail!(InvalidOperation, "the context is private to another thread");
+        if self == Self::DEFAULT {
+            return Ok((world, Ranks::all(world.n_pes())));
         }
-        Ok((world, channel))
+        match LAST_USED.get() {
+            Some((last, ranks, version)) if (last, version) == (self, world.table_version()) => {
+                Ok((world, ranks))
+            }
+            _ => self.look_up(world).map(|ranks| (world, ranks)),
+        }
     }
 
-    /// Checks a copy between `pe`'s `remote` elements and `local` ones. Unless there are none, it
-    /// then calls `copy` with that PE's world rank and their address.
-    fn copy<T: Pod>(
+    fn look_up(self, world: World) -> Result<Ranks> {
+        let version = world.table_version();
+        let Channel { ranks, owner, .. } = self.channel(world)?;
+        if owner.is_some_and(|owner| owner != thread::current().id()) {
+            fail!(InvalidOperation, "the context is private to another thread");
+        }
+        LAST_USED.set(Some((self, ranks, version)));
+        Ok(ranks)
+    }
+
+    /// The fabric, and the world rank of this context's PE `pe`.
+    #[inline]
+    fn address(self, pe: usize) -> Result<(&'static Fabric, usize)> {
+        let (world, ranks) = self.open()?;
+        Ok((world.fabric(), ranks.get(pe).ok_or_else(|| no_such_pe(pe, ranks.size))?))
+    }
+
+    /// Calls `copy` with the world rank of `pe`, unless the `remote` side is empty.
+    #[inline]
+    pub(crate) fn copy(
         self,
         name: &str,
-        remote: Source<'_, T>,
-        local: Source<'_, T>,
+        remote: Blocks,
         pe: usize,
-        copy: impl FnOnce(&Fabric, usize, usize) -> Result<()>,
+        copy: impl FnOnce(&Fabric, usize) -> Result<()>,
     ) -> Result<()> {
-        let outcome = self.open().and_then(|(world, Channel { ranks, .. })| {
-            let pe = ranks.get(pe).ok_or_else(|| no_such_pe(pe, ranks.size))?;
-            remote.check_len(local.len())?;
-            let addresses = remote.addresses();
-            if addresses.is_empty() {
-                return Ok(());
-            }
-            world.heap().read().check(&addresses)?;
-            copy(world.fabric(), pe, addresses.start)
+        let outcome = self.address(pe).and_then(|(fabric, pe)| match remote.size() {
+            0 => Ok(()),
+            _ => copy(fabric, pe),
         });
         outcome.map_err(|error| error.context(name))
     }
 }
 
+impl<T: Pod> Slot<T> {
+    /// Sleeps until `is_over` accepts this PE's value of the slot, and returns that value.
+    ///
+    /// A put or an update wakes it at once. A plain store is noticed within 20 ms.
+    ///
+    /// # Errors
+    ///
+    /// Fails if the slot is in another PE's copy, and after [`World::finalize`].
+    pub fn wait_until(&self, mut is_over: impl FnMut(T) -> bool) -> Result<T> {
+        let addresses = Source::from(std::slice::from_ref(self)).addresses();
+        let world = World::current().and_then(|it| it.check_writable(addresses).map(|()| it));
+        let mut value = T::zeroed();
+        world.map_err(|error| error.context("wait_until"))?.wait_until(|| {
+            value = self.load();
+            is_over(value)
+        });
+        Ok(value)
+    }
+}
+
+#[cold]
 pub(crate) fn no_such_pe(pe: usize, size: usize) -> Error {
     ErrorKind::InvalidValue.error(format_args!("there is no PE {pe} in a team of {size}"))
 }

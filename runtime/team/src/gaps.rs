@@ -28,6 +28,20 @@ impl Gaps {
         self.candidates(floor, size).min()
     }
 
+    /// The same, at a multiple of `alignment`.
+    pub(crate) fn find_aligned(
+        &self,
+        floor: usize,
+        size: usize,
+        alignment: usize,
+    ) -> Option<usize> {
+        let mut start = self.find(floor, size)?;
+        while !start.is_multiple_of(alignment) {
+            start = self.find(start.checked_next_multiple_of(alignment)?, size)?;
+        }
+        Some(start)
+    }
+
     /// For each size of gap that is large enough, the lowest such gap from `floor` up. Smaller gaps
     /// are never visited, and a heap of `n` pages has fewer than `sqrt(2n)` different sizes.
     fn candidates(&self, floor: usize, size: usize) -> impl Iterator<Item = usize> {
@@ -74,8 +88,9 @@ mod tests {
         for _ in 0..20_000 {
             let (floor, size) = (random.usize(..200), random.usize(1..8));
             let fits = |&at: &usize| free.get(at..at + size).is_some_and(|at| !at.contains(&false));
-            let found = gaps.find(floor, size);
-            assert_eq!(found, (floor..200).find(fits));
+            let alignment = 1 << random.usize(..4);
+            let found = gaps.find_aligned(floor, size, alignment);
+            assert_eq!(found, (floor..200).filter(|at| at % alignment == 0).find(fits));
             if let Some(start) = found {
                 gaps.take(start..start + size);
                 free[start..start + size].fill(false);

@@ -4,46 +4,18 @@
 //! are free on all of them. So a PE can drop its part of an allocation by itself, and its copy stays
 //! as it is until the others have dropped theirs.
 
-use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::ops::{Deref, Range};
 
 use bytemuck::Pod;
-use uvm::{Bytes, ErrorKind, KIB, Result, fail};
+use uvm::{Bytes, ErrorKind, Result};
 
-use crate::gaps::Gaps;
+use crate::bounds::UNIT;
 use crate::{Slot, Team, World};
 
-/// Allocations take whole pages, which are what a GPU pins and what the kernel takes back.
-const UNIT: usize = 4 * KIB;
-
-#[derive(Debug)]
-pub(crate) struct Heap {
-    free: Gaps,
-    /// Where each allocation starts, and the end of what was asked for.
-    live: BTreeMap<usize, usize>,
-}
-
-impl Heap {
-    pub(crate) fn new(addresses: Range<usize>) -> Self {
-        Self { free: Gaps::new(addresses), live: BTreeMap::new() }
-    }
-
-    /// Fails unless `addresses` lie in one allocation.
-    pub(crate) fn check(&self, addresses: &Range<usize>) -> Result<()> {
-        let Range { start, end } = *addresses;
-        match self.live.range(..=start).next_back() {
-            Some((_, &limit)) if end <= limit => Ok(()),
-            Some((_, &limit)) if start < limit => fail!(
-                InvalidValue,
-                "{} bytes at {start:#x} run past the end of their allocation, at {limit:#x}",
-                end - start
-            ),
-            _ => {
-                fail!(InvalidValue, "{start:#x} is not in a live allocation of the symmetric heap")
-            }
-        }
-    }
+/// The size of the whole units that `bytes` take.
+fn in_units(bytes: usize) -> usize {
+    bytes.max(1).checked_next_multiple_of(UNIT).unwrap_or(usize::MAX)
 }
 
 /// Elements that every PE has a copy of, at the same address. Dropping it waits for no other PE.
@@ -60,21 +32,30 @@ impl World {
     /// Allocates `len` zeroed elements on every PE. This is a collective call of the world team.
     pub fn alloc<T: Pod>(self, len: usize) -> Result<Symmetric<T>> {
         const { assert!(align_of::<T>() <= UNIT, "symmetric memory is aligned to 4 KiB at most") };
+        self.alloc_aligned(len, UNIT)
+    }
+
+    /// The same, at a multiple of `alignment`, which is a power of two.
+    pub fn alloc_aligned<T: Pod>(self, len: usize, alignment: usize) -> Result<Symmetric<T>> {
         let (fabric, bytes) = (self.fabric(), len.saturating_mul(size_of::<T>()));
-        let size = bytes.max(1).checked_next_multiple_of(UNIT).unwrap_or(usize::MAX);
+        let (size, alignment) = (in_units(bytes), alignment.max(UNIT));
+        let aligned = match alignment {
+            UNIT => String::new(),
+            _ => format!(" at a multiple of {}", Bytes(alignment)),
+        };
         let full = || {
             ErrorKind::OutOfResources.error(format_args!(
-                "no {} are free in the symmetric heap of {}: raise UVM_SYMMETRIC_SIZE",
+                "no {}{aligned} are free in the symmetric heap of {}: raise UVM_SYMMETRIC_SIZE",
                 Bytes(size),
-                Bytes(fabric.heap.len())
+                Bytes(fabric.bounds.heap.len())
             ))
         };
-        Team::WORLD.meet("alloc", format_args!("{bytes} bytes"), |_, meeting| {
+        Team::WORLD.meet("alloc", format_args!("{bytes} bytes{aligned}"), |_, meeting| {
             // A put to an allocation that has been dropped must not land in this one.
             fabric.quiet();
             let mut start = 0;
             loop {
-                let offer = self.heap().read().free.find(start, size);
+                let offer = self.gaps().lock().find_aligned(start, size, alignment);
                 let offers = meeting.extremes(offer.ok_or_else(full))?;
                 start = *offers.end();
                 if *offers.start() == start {
@@ -83,9 +64,8 @@ impl World {
             }
             let addresses = start..start + size;
             meeting.agree(fabric.erase(&addresses))?;
-            let mut heap = self.heap().write();
-            heap.free.take(addresses.clone());
-            heap.live.insert(start, start + bytes);
+            self.gaps().lock().take(addresses.clone());
+            fabric.bounds.set(addresses.clone(), start + bytes);
             Ok(Symmetric { world: self, addresses, len, _elements: PhantomData })
         })
     }
@@ -107,6 +87,33 @@ impl<T: Pod> Symmetric<T> {
     /// The bytes of the heap that it takes, which are whole pages.
     pub fn size(&self) -> usize {
         self.addresses.len()
+    }
+
+    /// Gives it `len` elements without moving it, and says whether there was room for that on every
+    /// PE. This is a collective call of the world team.
+    pub fn resize(&mut self, len: usize) -> Result<bool> {
+        let (Range { start, end }, bytes) =
+            (self.addresses.clone(), len.saturating_mul(size_of::<T>()));
+        let new_end = start.saturating_add(in_units(bytes));
+        let change = end.min(new_end)..end.max(new_end);
+        Team::WORLD.meet("resize", format_args!("{start:#x}, {bytes} bytes"), |world, meeting| {
+            let fabric = world.fabric();
+            fabric.quiet();
+            let fits = new_end <= end || world.gaps().lock().find(end, change.len()) == Some(end);
+            if *meeting.extremes(Ok(fits.into()))?.start() == 0 {
+                return Ok(false);
+            }
+            meeting.agree(if change.is_empty() { Ok(()) } else { fabric.erase(&change) })?;
+            if new_end > end {
+                world.gaps().lock().take(change);
+            } else if new_end < end {
+                fabric.bounds.set(change.clone(), 0);
+                world.gaps().lock().give_back(change);
+            }
+            fabric.bounds.set(start..new_end, start + bytes);
+            (self.addresses, self.len) = (start..new_end, len);
+            Ok(true)
+        })
     }
 
     /// Drops it on every PE, and gives its memory back to the system. This is a collective call of
@@ -134,8 +141,7 @@ impl<T> Drop for Symmetric<T> {
         if uvm::forked() {
             return;
         }
-        let mut heap = self.world.heap().write();
-        heap.live.remove(&self.addresses.start);
-        heap.free.give_back(self.addresses.clone());
+        self.world.fabric().bounds.set(self.addresses.clone(), 0);
+        self.world.gaps().lock().give_back(self.addresses.clone());
     }
 }

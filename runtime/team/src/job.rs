@@ -8,7 +8,8 @@ use std::fs::File;
 use std::io::{self, PipeWriter, Read};
 use std::os::fd::OwnedFd;
 use std::process::Command;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::mpsc;
 
 use nix::fcntl::{FcntlArg, FdFlag, fcntl};
 use uvm::{ErrorKind, Result, fail};
@@ -21,7 +22,7 @@ use crate::streams;
 pub const MAX_PES: usize = MAX_PLACES;
 
 /// Changes whenever the segment's layout or its use does.
-const PROTOCOL: u64 = 1;
+const PROTOCOL: u64 = 2;
 
 /// How far a PE has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -38,7 +39,7 @@ pub enum Standing {
 
 impl Standing {
     fn read(segment: &Segment, pe: usize) -> Self {
-        match segment.roster()[pe].load(Ordering::Acquire).to_le_bytes() {
+        match segment.roster()[pe].standing.load(Ordering::Acquire).to_le_bytes() {
             [0, ..] => Self::Absent,
             [1, ..] => Self::Joined,
             [2, ..] => Self::Finalized,
@@ -46,8 +47,8 @@ impl Standing {
         }
     }
 
-    /// Records this for `pe`, and says whether it is that PE's first record.
-    pub(crate) fn write(self, segment: &Segment, pe: usize) -> bool {
+    /// Records this for `pe`.
+    pub(crate) fn write(self, segment: &Segment, pe: usize) {
         let word = match self {
             Self::Absent => 0,
             Self::Joined => 1,
@@ -55,7 +56,7 @@ impl Standing {
             Self::Ending(status) => u32::from_le_bytes([3, status, 0, 0]),
         };
         // A standing only ever advances.
-        segment.roster()[pe].fetch_max(word, Ordering::AcqRel) == 0
+        segment.roster()[pe].standing.fetch_max(word, Ordering::AcqRel);
     }
 
     fn all(segment: &Segment) -> Vec<Self> {
@@ -99,6 +100,11 @@ impl Job {
         Standing::all(&self.segment)
     }
 
+    /// Whether the process that joined as `pe` has ended. It need not be the launcher's child.
+    pub fn has_ended(&self, pe: usize) -> bool {
+        self.segment.roster()[pe].life.load(Ordering::Acquire) & libc::FUTEX_OWNER_DIED != 0
+    }
+
     /// Tells the PEs that have joined to exit.
     pub fn dismiss(&mut self) {
         self.holder = None;
@@ -128,17 +134,41 @@ pub(crate) fn join() -> Result<Option<(Segment, usize)>> {
     let (file, lifeline) = (open(file, true)?, open(pipe, false)?);
     let segment = Segment::open(file.try_clone().map_err(unavailable)?, pes)?;
     let watched = Segment::open(file, pes)?;
-    if !Standing::Joined.write(&segment, pe) {
+    let lifeline = uvm::Kept::new(lifeline).map_err(unavailable)?;
+    let (tell, is_first) = mpsc::channel();
+    uvm::spawn("uvm-lifeline", move || {
+        let watched = Box::leak(Box::new(watched));
+        if claim(&watched.roster()[pe].life) {
+            Standing::Joined.write(watched, pe);
+            _ = tell.send(());
+            watch(lifeline, watched, pe);
+            // The launcher takes this thread's end for the process's.
+            loop {
+                std::thread::park();
+            }
+        }
+    })?;
+    if is_first.recv().is_err() {
         fail!(InvalidOperation, "another process has been PE {pe}: unset UVM_JOB to run alone");
     }
-    let lifeline = uvm::Kept::new(lifeline).map_err(unavailable)?;
-    uvm::spawn("uvm-lifeline", move || watch(lifeline, &watched, pe))?;
     Ok(Some((segment, pe)))
 }
 
 fn read_ticket(ticket: &str) -> Option<[Descriptor; 2]> {
     let words: Vec<u64> = ticket.split(',').map(|word| word.parse().ok()).collect::<Option<_>>()?;
     <[u64; 8]>::try_from(words.strip_prefix(&[PROTOCOL])?).ok().map(bytemuck::cast)
+}
+
+/// Writes the calling thread's id to `life`, unless another's has been there, and has the kernel
+/// mark that word when the thread ends. The kernel takes it for a robust lock that is being taken.
+fn claim(life: &'static AtomicU32) -> bool {
+    // The kernel's `robust_list_head`: a list, an offset, and the lock that is being taken.
+    let head = Box::leak(Box::new([0, 0, life.as_ptr().expose_provenance()]));
+    head[0] = head.as_ptr().expose_provenance();
+    // SAFETY: the list is empty, both it and the word stay, and the thread takes no robust mutex.
+    unsafe { libc::syscall(libc::SYS_set_robust_list, head.as_ptr(), size_of_val(head)) };
+    let id = nix::unistd::gettid().as_raw().unsigned_abs();
+    life.compare_exchange(0, id, Ordering::AcqRel, Ordering::Acquire).is_ok()
 }
 
 /// Ends the process when the launcher lets go of the lifeline.

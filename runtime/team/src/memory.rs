@@ -9,6 +9,7 @@ use std::panic::RefUnwindSafe;
 use bytemuck::Pod;
 use uvm::{AtomicElement, Result, fail};
 
+use crate::blocks::Blocks;
 use crate::racy;
 
 /// An element of the symmetric heap, which any PE may change at any time.
@@ -94,7 +95,8 @@ impl<'a, T: Pod> Source<'a, T> {
     }
 
     pub(crate) fn addresses(self) -> Range<usize> {
-        self.start.addr()..self.start.addr() + self.len * size_of::<T>()
+        let start = self.start.expose_provenance();
+        start..start + self.len * size_of::<T>()
     }
 
     pub(crate) fn bytes(self) -> Source<'a, u8> {
@@ -127,6 +129,10 @@ impl<'a, T: Pod> Target<'a, T> {
         Source { start: self.start, len: self.len, _borrow: PhantomData }
     }
 
+    pub(crate) fn blocks(self) -> Blocks {
+        Blocks::of(self.source())
+    }
+
     pub(crate) fn bytes(self) -> Target<'a, u8> {
         Target { start: self.start.cast(), len: self.len * size_of::<T>(), _borrow: PhantomData }
     }
@@ -139,16 +145,6 @@ impl<'a, T: Pod> Target<'a, T> {
 }
 
 impl Target<'_, u8> {
-    /// The `len` bytes at `address`.
-    ///
-    /// # Safety
-    ///
-    /// They lie in a symmetric heap that this process has mapped.
-    pub(crate) unsafe fn in_heap(address: usize, len: usize) -> Self {
-        // SAFETY: heaps stay mapped for life, and safe code reaches them only through slots.
-        unsafe { Self::from_raw_parts(std::ptr::with_exposed_provenance_mut(address), len) }
-    }
-
     /// Overwrites the start of this with `source`, which may overlap it.
     pub(crate) fn fill(self, source: Source<'_, u8>) {
         assert!(source.len <= self.len);

@@ -2,8 +2,8 @@
 //!
 //! Only non-blocking sends and receives are used, which every MPI has on every network. MPI's own
 //! waits spin, and its one-sided calls may need the target to call MPI. Here a thread that waits
-//! polls and sleeps in turn, and one more thread does so for ever, to serve puts and gets while the
-//! program computes.
+//! polls and sleeps in turn, and one more thread does so for ever, to serve puts, gets and
+//! updates while the program computes.
 //!
 //! Messages from one PE are handled in the order that it sent them. MPI only ever sees copies, so
 //! it never touches managed memory.
@@ -15,15 +15,18 @@ use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, bytes_of};
 use mpi_sys as mpi;
 use parking_lot::Mutex;
 use uvm::{Result, fail};
 
-use crate::round::{Note, PIECE, Round, Seat};
-use crate::startup::MpiLaunch;
+use crate::Target;
+use crate::blocks::Blocks;
+use crate::launcher::Launcher;
+use crate::round::{Call, Deal, Note, PIECE, Round, Seat};
+use crate::segment::Segment;
 use crate::table::SLOTS;
-use crate::{Source, Target};
+use crate::update::{Change, Word};
 
 /// A waiting thread sleeps for this part of the time since it last saw a message, up to a limit.
 const NAP_DIVISOR: u32 = 8;
@@ -33,12 +36,14 @@ const EAGER: Duration = Duration::from_micros(30);
 /// How many pieces of a put or a get are under way at once.
 const IN_FLIGHT: usize = 16;
 
-/// Store the body at `address`.
+/// Store the body in `blocks`, from `offset` on.
 const PUT: usize = 0;
-/// Send the `len` bytes at `address` back, as mail for `key`.
+/// Send a piece of `blocks` back, from `offset` on, as mail for `key`.
 const GET: usize = 1;
 /// Keep the body for the thread that waits for `key`: a team's slot, or the ticket of a get.
 const MAIL: usize = 2;
+/// Make the change that is the body to `blocks`. Unless `key` is 0, mail back what it found.
+const UPDATE: usize = 3;
 
 /// What ends each message, after its body.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -46,8 +51,14 @@ const MAIL: usize = 2;
 struct Label {
     kind: usize,
     key: usize,
-    address: usize,
-    len: usize,
+    blocks: Blocks,
+    offset: usize,
+}
+
+impl Label {
+    fn mail(key: usize) -> Self {
+        Self { kind: MAIL, key, ..Self::default() }
+    }
 }
 
 #[derive(Debug)]
@@ -70,6 +81,8 @@ struct Post {
     next_ticket: usize,
     /// The PEs that were put to since the last quiet began.
     written: BTreeSet<usize>,
+    /// This PE's segment and its place there, whose bell rings for each put that arrives.
+    home: Option<(Arc<Segment>, usize)>,
 }
 
 // SAFETY: MPI's handles may be used on any thread, one at a time, at the level that `start` needs.
@@ -94,14 +107,14 @@ macro_rules! ask {
 
 impl Network {
     /// Joins the ranks that `mpirun` started, if it did. Returns this one's rank and their number.
-    pub(crate) fn start(launch: Option<MpiLaunch>) -> Result<Option<(Self, usize, usize)>> {
+    pub(crate) fn start(launcher: Option<Launcher>) -> Result<Option<(Self, usize, usize)>> {
         // SAFETY: these may be called at any time.
         let (owns_mpi, finalized) =
             unsafe { (ask!(MPI_Initialized()) == 0, ask!(MPI_Finalized()) != 0) };
         if finalized {
             fail!(InvalidOperation, "MPI has been finalized already");
         }
-        if owns_mpi && launch.is_none() {
+        if owns_mpi && launcher.is_none() {
             return Ok(None);
         }
         // SAFETY: MPI is initialised once, and may be without the program's arguments.
@@ -137,22 +150,29 @@ impl Network {
             mail: HashMap::new(),
             next_ticket: SLOTS,
             written: BTreeSet::new(),
+            home: None,
         }));
         let [network, server] =
             [Arc::clone(&post), post].map(|post| Self { post, quieting: Mutex::new(()) });
         uvm::spawn("uvm-mpi", move || server.wait_until(|post| post.communicator.is_none()))?;
+        let checked = launcher.map_or(Ok(()), |launcher| launcher.check_ranks(pes as usize));
+        checked.inspect_err(|_| network.stop())?;
         Ok(Some((network, pe as usize, pes as usize)))
     }
 
+    /// Has the puts that arrive ring the bell of `place` in `segment`.
+    pub(crate) fn ring_at(&self, segment: &Arc<Segment>, place: usize) {
+        self.post.lock().home = Some((Arc::clone(segment), place));
+    }
+
     /// Runs `round` up a binomial tree and down again.
-    pub(crate) fn round(&self, round: Round<'_>) -> Note {
-        let Round { seats, rank, .. } = round;
+    pub(crate) fn round(&self, call: Call<'_>, round: Round<'_>) -> Note {
+        let Call { seats, rank, .. } = call;
         let children = (0..rank.trailing_zeros())
             .map_while(|level| seats.get(rank + (1 << level)))
             .collect::<Vec<_>>();
         let send = |to: &Seat, note: &Note, data: &[u8]| {
-            let label = Label { kind: MAIL, key: to.slot, ..Label::default() };
-            let message = message(&[data.into(), bytemuck::bytes_of(note).into()], label);
+            let message = [data, bytes_of(note), bytes_of(&Label::mail(to.slot))].concat();
             self.post.lock().send(to.pe, message)
         };
         let receive = |from: &Seat| {
@@ -160,7 +180,7 @@ impl Network {
             (pop::<Note>(&mut data), data)
         };
 
-        let (mut note, mut data) = (*round.note, vec![0; round.input.len()]);
+        let (mut note, mut data) = (*call.note, vec![0; round.input.len()]);
         Target::from(&mut data).fill(round.input);
         for (theirs, input) in children.iter().map(|child| receive(child)) {
             match note.merge(&theirs) {
@@ -177,44 +197,92 @@ impl Network {
         if let Some(count) = children.iter().rev().map(|child| send(child, &note, &data)).max() {
             self.wait_until(|post| post.sent >= count);
         }
-        if note.outcome().is_ok() {
+        if !note.is_failure() {
             round.output.fill((&data).into());
         }
         note
     }
 
-    /// Starts copying `source` to `address` on `pe`.
+    /// Runs a round, and then sends each member its parcel.
+    pub(crate) fn deal(&self, call: Call<'_>, deal: Deal<'_>) -> Note {
+        let note = self.round(call, Round::empty());
+        if note.is_failure() {
+            return note;
+        }
+        let (mut parcel, mut count) = (vec![0; deal.len], 0);
+        for (rank, seat) in call.seats.iter().enumerate() {
+            if rank == 0 || !deal.is_alike {
+                (deal.give)(rank, &mut parcel);
+            }
+            let message = [&parcel, bytes_of(&Label::mail(seat.slot))].concat();
+            count = self.post.lock().send(seat.pe, message);
+        }
+        for (rank, seat) in call.seats.iter().enumerate() {
+            (deal.take)(rank, &self.receive(seat.pe, call.seats[call.rank].slot));
+        }
+        self.wait_until(|post| post.sent >= count);
+        note
+    }
+
+    /// Starts copying `source` to `pe`'s `target`.
     ///
     /// # Safety
     ///
-    /// That many bytes at `address` lie in the symmetric heap.
-    pub(crate) unsafe fn put(&self, pe: usize, address: usize, source: Source<'_, u8>) {
-        for offset in (0..source.len()).step_by(PIECE) {
-            let label = Label { kind: PUT, address: address + offset, ..Label::default() };
-            let message = message(&[source.part(offset, PIECE)], label);
-            self.wait_until(|post| post.sending.len() < IN_FLIGHT);
-            let mut post = self.post.lock();
-            post.send(pe, message);
-            post.written.insert(pe);
+    /// `source` is readable, and `target` is symmetric memory of that PE.
+    pub(crate) unsafe fn put(&self, pe: usize, target: Blocks, source: Blocks) {
+        for offset in (0..source.size()).step_by(PIECE) {
+            let label = Label { kind: PUT, key: 0, blocks: target, offset };
+            // SAFETY: passed on to the caller.
+            self.write(pe, unsafe { piece(source, offset, label) });
         }
     }
 
-    /// Fills `target` from `address` on `pe`.
+    /// Fills `target` from `pe`'s `source`.
     ///
     /// # Safety
     ///
-    /// As [`put`](Self::put).
-    pub(crate) unsafe fn get(&self, pe: usize, address: usize, target: Target<'_, u8>) {
-        let pieces = (0..target.len()).step_by(PIECE).map(|at| (at, target.part(at, PIECE)));
-        for batch in pieces.collect::<Vec<_>>().chunks(IN_FLIGHT) {
-            let ask = |&(at, piece): &(usize, Target<'_, u8>)| {
-                self.post.lock().request(pe, address + at, piece.len())
+    /// `target` is writable, and `source` is symmetric memory of that PE.
+    pub(crate) unsafe fn get(&self, pe: usize, target: Blocks, source: Blocks) {
+        for batch in Vec::from_iter((0..source.size()).step_by(PIECE)).chunks(IN_FLIGHT) {
+            let ask = |&offset: &usize| {
+                let label = Label { kind: GET, key: 0, blocks: source, offset };
+                self.post.lock().request(pe, &[], label)
             };
             let tickets: Vec<usize> = batch.iter().map(ask).collect();
-            for ((_, piece), ticket) in batch.iter().zip(tickets) {
-                piece.fill((&self.receive(pe, ticket)).into());
+            for (&offset, ticket) in batch.iter().zip(tickets) {
+                // SAFETY: passed on to the caller.
+                unsafe { target.write(offset, &self.receive(pe, ticket)) };
             }
         }
+    }
+
+    /// Changes `pe`'s `target`. If `fetches`, it waits for that, and returns what was there.
+    ///
+    /// # Safety
+    ///
+    /// `target` is an aligned integer of the change's type, in symmetric memory of that PE.
+    pub(crate) unsafe fn update(
+        &self,
+        pe: usize,
+        target: Blocks,
+        change: Change,
+        fetches: bool,
+    ) -> Word {
+        let label = Label { kind: UPDATE, key: 0, blocks: target, offset: 0 };
+        if !fetches {
+            self.write(pe, [bytes_of(&change), bytes_of(&label)].concat());
+            return Word::default();
+        }
+        let ticket = self.post.lock().request(pe, bytes_of(&change), label);
+        pop(&mut self.receive(pe, ticket))
+    }
+
+    /// Starts sending a message that the next quiet must wait for.
+    fn write(&self, pe: usize, message: Vec<u8>) {
+        self.wait_until(|post| post.sending.len() < IN_FLIGHT);
+        let mut post = self.post.lock();
+        post.send(pe, message);
+        post.written.insert(pe);
     }
 
     /// Waits until every put so far has been stored. An empty get does that for one PE.
@@ -222,8 +290,9 @@ impl Network {
         // Another thread's quiet may have taken over our puts, so it must end first.
         let _turn = self.quieting.lock();
         let written = std::mem::take(&mut self.post.lock().written);
+        let empty = Label { kind: GET, ..Label::default() };
         let tickets: Vec<_> =
-            written.into_iter().map(|pe| (pe, self.post.lock().request(pe, 0, 0))).collect();
+            written.into_iter().map(|pe| (pe, self.post.lock().request(pe, &[], empty))).collect();
         for (pe, ticket) in tickets {
             self.receive(pe, ticket);
         }
@@ -297,10 +366,10 @@ impl Post {
         self.sent + self.sending.len()
     }
 
-    /// Sends a get, and returns the key that its answer will have.
-    fn request(&mut self, pe: usize, address: usize, len: usize) -> usize {
+    /// Sends a message that is answered, and returns the key that its answer will have.
+    fn request(&mut self, pe: usize, body: &[u8], label: Label) -> usize {
         self.next_ticket += 1;
-        self.send(pe, message(&[], Label { kind: GET, key: self.next_ticket, address, len }));
+        self.send(pe, [body, bytes_of(&Label { key: self.next_ticket, ..label })].concat());
         self.next_ticket
     }
 
@@ -325,16 +394,23 @@ impl Post {
     }
 
     fn handle(&mut self, pe: usize, mut body: Vec<u8>) {
-        let Label { kind, key, address, len } = pop(&mut body);
-        // SAFETY: the sender made sure of that, and the heap has the same addresses on every PE.
-        let heap = |len| unsafe { Target::in_heap(address, len) };
-        match kind {
-            PUT => heap(body.len()).fill((&body).into()),
-            GET => {
-                let label = Label { kind: MAIL, key, ..Label::default() };
-                self.send(pe, message(&[heap(len).source()], label));
+        let Label { kind, key, blocks, offset } = pop(&mut body);
+        // SAFETY: the sender checked that the blocks are symmetric memory of this PE.
+        unsafe {
+            match kind {
+                PUT => blocks.write(offset, &body),
+                GET => _ = self.send(pe, piece(blocks, offset, Label::mail(key))),
+                UPDATE => {
+                    let found = pop::<Change>(&mut body).apply(blocks.extent().start);
+                    if key != 0 {
+                        self.send(pe, [&found, bytes_of(&Label::mail(key))].concat());
+                    }
+                }
+                _ => self.mail.entry((pe, key)).or_default().push_back(body),
             }
-            _ => self.mail.entry((pe, key)).or_default().push_back(body),
+        }
+        if let (PUT | UPDATE, Some((segment, place))) = (kind, &self.home) {
+            segment.bell(*place).ring_if_armed();
         }
     }
 }
@@ -366,14 +442,18 @@ impl Transfer {
     }
 }
 
-fn message(body: &[Source<'_, u8>], label: Label) -> Vec<u8> {
-    let mut bytes = vec![0; body.iter().map(|part| part.len()).sum::<usize>() + size_of::<Label>()];
-    let mut offset = 0;
-    for &part in body.iter().chain(&[bytemuck::bytes_of(&label).into()]) {
-        Target::from(&mut bytes[offset..]).fill(part);
-        offset += part.len();
-    }
-    bytes
+/// A message of `label` and the piece of `blocks` that begins at `offset`.
+///
+/// # Safety
+///
+/// They are readable.
+unsafe fn piece(blocks: Blocks, offset: usize, label: Label) -> Vec<u8> {
+    let len = PIECE.min(blocks.size() - offset);
+    let mut message = vec![0; len + size_of::<Label>()];
+    // SAFETY: passed on to the caller.
+    unsafe { blocks.read(offset, &mut message[..len]) };
+    message[len..].copy_from_slice(bytes_of(&label));
+    message
 }
 
 /// Takes a value off the end of `bytes`.

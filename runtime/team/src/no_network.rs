@@ -1,37 +1,44 @@
 //! What stands in for the network in a build without MPI.
 
-use uvm::{Result, fail};
+use std::sync::Arc;
 
-use crate::round::{Note, Round};
-use crate::startup::MpiLaunch;
-use crate::{Source, Target};
+use uvm::Result;
+
+use crate::blocks::Blocks;
+use crate::launcher::Launcher;
+use crate::round::{Call, Deal, Note, Round};
+use crate::segment::Segment;
+use crate::update::{Change, Word};
 
 #[derive(Debug)]
 pub(crate) enum Network {}
 
 impl Network {
-    /// Fails under `mpirun`, where each rank would otherwise be a world of its own.
-    pub(crate) fn start(launch: Option<MpiLaunch>) -> Result<Option<(Self, usize, usize)>> {
-        if let Some(MpiLaunch { variable, is_alone: false }) = launch {
-            fail!(
-                Unavailable,
-                "an MPI launcher started this program, but uvm was built without its feature \
-                 `mpi`: build it with that, start the program with `uvm run`, or unset {variable} \
-                 to run alone"
-            );
-        }
-        Ok(None)
+    pub(crate) fn start(launcher: Option<Launcher>) -> Result<Option<(Self, usize, usize)>> {
+        launcher.map_or(Ok(()), Launcher::check_without_mpi).map(|()| None)
     }
 
-    pub(crate) fn round(&self, _: Round<'_>) -> Note {
+    pub(crate) fn ring_at(&self, _: &Arc<Segment>, _place: usize) {
         match *self {}
     }
 
-    pub(crate) unsafe fn put(&self, _pe: usize, _address: usize, _: Source<'_, u8>) {
+    pub(crate) fn round(&self, _: Call<'_>, _: Round<'_>) -> Note {
         match *self {}
     }
 
-    pub(crate) unsafe fn get(&self, _pe: usize, _address: usize, _: Target<'_, u8>) {
+    pub(crate) fn deal(&self, _: Call<'_>, _: Deal<'_>) -> Note {
+        match *self {}
+    }
+
+    pub(crate) unsafe fn put(&self, _pe: usize, _target: Blocks, _source: Blocks) {
+        match *self {}
+    }
+
+    pub(crate) unsafe fn get(&self, _pe: usize, _target: Blocks, _source: Blocks) {
+        match *self {}
+    }
+
+    pub(crate) unsafe fn update(&self, _pe: usize, _: Blocks, _: Change, _fetches: bool) -> Word {
         match *self {}
     }
 

@@ -1,9 +1,11 @@
-//! The step that every collective is built from.
+//! The two steps that every collective is built from.
 //!
 //! In a round, each member of a team hands in a note and up to [`PIECE`] bytes, and waits. The
 //! notes are merged into one, the bytes are folded into one result, and every member gets both. A
 //! note says which call its PE is making, or why it cannot, so members that disagree are told so
 //! instead of hanging or mixing their data.
+//!
+//! In a deal, the notes are merged in the same way, and then each member gets a parcel from each.
 
 use std::fmt::{Display, Write};
 
@@ -16,7 +18,7 @@ use crate::{Source, Target};
 pub(crate) const PIECE: usize = 128 * KIB;
 
 /// Combines the second slice of elements into the first, which is as long.
-pub(crate) type Fold = fn(&mut [u8], &[u8]);
+pub type Fold = fn(&mut [u8], &[u8]);
 
 /// A member of a team: its world rank, and the slot that the team has in its table.
 #[derive(Clone, Copy, Debug)]
@@ -25,12 +27,17 @@ pub(crate) struct Seat {
     pub(crate) slot: usize,
 }
 
-/// One member's part in a round.
+/// Who takes a step, with whom, and why.
 #[derive(Clone, Copy)]
-pub(crate) struct Round<'a> {
+pub(crate) struct Call<'a> {
     pub(crate) seats: &'a [Seat],
     pub(crate) rank: usize,
     pub(crate) note: &'a Note,
+}
+
+/// One member's bytes in a round.
+#[derive(Clone, Copy)]
+pub(crate) struct Round<'a> {
     /// Empty if this member adds nothing.
     pub(crate) input: Source<'a, u8>,
     /// Written only if the round succeeds.
@@ -38,8 +45,26 @@ pub(crate) struct Round<'a> {
     pub(crate) fold: Fold,
 }
 
+impl Round<'_> {
+    pub(crate) fn empty() -> Self {
+        Self { input: (&[]).into(), output: (&mut []).into(), fold: |_, _| () }
+    }
+}
+
+/// One member's parcels in a deal.
+pub(crate) struct Deal<'a> {
+    /// The bytes in each parcel, which are not none.
+    pub(crate) len: usize,
+    /// Whether the parcel for the first member is the one for all.
+    pub(crate) is_alike: bool,
+    /// Fills the parcel for a rank.
+    pub(crate) give: &'a mut dyn FnMut(usize, &mut [u8]),
+    /// Is given the parcel from each rank in turn, if the deal succeeds.
+    pub(crate) take: &'a mut dyn FnMut(usize, &[u8]),
+}
+
 /// A call with its arguments, or a failure.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, PartialEq, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Note {
     /// 0 for a call.
@@ -73,9 +98,13 @@ impl Note {
         self.code == 0
     }
 
+    pub(crate) fn is_failure(&self) -> bool {
+        self.code != 0
+    }
+
     pub(crate) fn outcome(&self) -> Result<()> {
         use ErrorKind::{InvalidOperation, InvalidValue, OutOfHostMemory, OutOfResources};
-        if self.code == 0 {
+        if !self.is_failure() {
             return Ok(());
         }
         let mut kinds = [InvalidValue, InvalidOperation, OutOfResources, OutOfHostMemory].iter();

@@ -1,59 +1,59 @@
 //! The memory that the PEs of one machine share, and rounds in it.
 //!
-//! It is one sparse file without a name, so it goes with the last process that has it. It holds the
-//! launcher's roster, then a mailbox for each slot of each PE, then a heap for each PE. A PE's
-//! position in it is its place.
-//!
-//! In a round:
-//!
-//! 1. A member fills its own mailbox, counts itself in at the first member's, and sleeps.
-//! 2. The last to arrive then has all the mailboxes. It folds their inputs into the first member's
-//!    result, and hands each member its mailbox back with the merged note in it.
-//! 3. The result stays until the team's next round, which needs every reader to arrive. A team's
-//!    last round has no result, so its slots can be used again at once.
+//! It is one sparse file without a name, so it goes with the last process that has it. It holds a
+//! header, then a mailbox for each slot of each PE, then a heap for each PE, and then each one's
+//! global variables. A PE's position in it is its place.
 
-use std::cell::UnsafeCell;
 use std::fs::File;
 use std::io;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::ops::Range;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use crossbeam::utils::CachePadded;
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use nix::errno::Errno;
 use nix::fcntl::{FallocateFlags, fallocate};
+use nix::sched::sched_getaffinity;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::resource::{Resource, getrlimit};
+use nix::unistd::{Pid, Whence, lseek};
 use uvm::{Bytes, CHUNK_SIZE, Error, ErrorKind, Kept, Result, fail};
 
-use crate::round::{Note, PIECE, Round, Seat};
+use crate::bell::Bell;
+use crate::mailbox::Mailbox;
 use crate::table::SLOTS;
 
 /// The most PEs that share a segment.
 pub(crate) const MAX_PLACES: usize = 1024;
+const MAX_CPUS: usize = libc::CPU_SETSIZE as usize;
 
-const WAITING: u32 = 0;
-const ASLEEP: u32 = 1;
-const DONE: u32 = 2;
+/// How long a PE looks before it sleeps, if each has a processor. Waking it would take as long.
+const SPIN: Duration = Duration::from_micros(50);
+/// A plain store rings no bell, so a PE that waits for a value looks again after this part of the
+/// time that it has waited, within these limits.
+const NAP_DIVISOR: u32 = 8;
+const NAPS: [Duration; 2] = [Duration::from_micros(50), Duration::from_millis(20)];
 
-/// How often a member looks before it sleeps, if every PE can have a core: a few
-/// microseconds, which is what waking it would cost.
-const SPINS: usize = 200;
-
-type Roster = [AtomicU32; MAX_PLACES];
-
+/// Any bytes are a header.
 #[repr(C)]
-struct Mailbox {
-    arrived: CachePadded<AtomicU32>,
-    state: CachePadded<AtomicU32>,
-    letter: UnsafeCell<Letter>,
-    result: UnsafeCell<[u8; PIECE]>,
+struct Header {
+    roster: [Entry; MAX_PLACES],
+    /// A bit for each processor that some PE may run on.
+    cpus: [AtomicU64; MAX_CPUS / 64],
+    /// Each PE's bell rings when its memory is written to.
+    bells: [CachePadded<Bell>; MAX_PLACES],
 }
 
+/// What a PE tells the launcher.
+#[derive(Debug)]
 #[repr(C)]
-struct Letter {
-    note: Note,
-    /// On the way in, the length of the input. On the way back, that of the result.
-    len: usize,
-    input: [u8; PIECE],
+pub(crate) struct Entry {
+    /// How far it has got.
+    pub(crate) standing: AtomicU32,
+    /// The id of one of its threads, which the kernel marks when the process ends.
+    pub(crate) life: AtomicU32,
 }
 
 #[derive(Debug)]
@@ -61,7 +61,7 @@ pub(crate) struct Segment {
     file: Kept,
     control: MmapRaw,
     places: usize,
-    spins: usize,
+    is_crowded: OnceLock<bool>,
 }
 
 impl Segment {
@@ -74,30 +74,48 @@ impl Segment {
         if places > MAX_PLACES {
             fail!(InvalidValue, "one machine can run {MAX_PLACES} PEs, not {places}");
         }
-        let bytes = size_of::<Roster>() + places * SLOTS * size_of::<Mailbox>();
+        let bytes = size_of::<Header>() + places * SLOTS * size_of::<Mailbox>();
         let bytes = bytes.next_multiple_of(CHUNK_SIZE);
         grow(&file, bytes)?;
         let control = MmapOptions::new().len(bytes).map_raw(&file).map_err(unavailable)?;
         // A core dump would fill every hole.
         control.advise(Advice::DontDump).map_err(unavailable)?;
-        let spins = if places <= uvm::machine::cores() { SPINS } else { 0 };
-        Ok(Self { file: Kept::new(file).map_err(unavailable)?, control, places, spins })
+        let file = Kept::new(file).map_err(unavailable)?;
+        Ok(Self { file, control, places, is_crowded: OnceLock::new() })
     }
 
     pub(crate) fn file(&self) -> io::Result<&File> {
         self.file.get()
     }
 
-    /// A word for each PE, in which it tells the launcher how far it has got.
-    pub(crate) fn roster(&self) -> &[AtomicU32] {
-        // SAFETY: the mapping begins with a roster, and any bytes are one.
-        let roster = unsafe { &*self.control.as_ptr().cast::<Roster>() };
-        &roster[..self.places]
+    #[inline]
+    pub(crate) fn places(&self) -> usize {
+        self.places
     }
 
-    /// Makes room for heaps of `size` bytes.
-    pub(crate) fn add_heaps(&self, size: usize) -> Result<()> {
-        grow(self.file().map_err(unavailable)?, self.heap_offset(self.places, size))
+    #[inline]
+    fn header(&self) -> &Header {
+        // SAFETY: the mapping begins with a header.
+        unsafe { &*self.control.as_ptr().cast() }
+    }
+
+    pub(crate) fn roster(&self) -> &[Entry] {
+        &self.header().roster[..self.places]
+    }
+
+    #[inline]
+    pub(crate) fn bell(&self, place: usize) -> &Bell {
+        &self.header().bells[place]
+    }
+
+    /// Makes room for heaps of `size` bytes, and for `globals` more bytes of each PE.
+    pub(crate) fn make_room(&self, size: usize, globals: usize) -> Result<()> {
+        grow(self.file().map_err(unavailable)?, self.globals_offset(self.places, size, globals))
+    }
+
+    /// Where in the file the global variables of `place` begin, after [`Self::make_room`].
+    pub(crate) fn globals_offset(&self, place: usize, size: usize, globals: usize) -> usize {
+        self.heap_offset(self.places, size) + place * globals
     }
 
     /// Where in the file the heap of `place` begins.
@@ -112,102 +130,100 @@ impl Segment {
             .map_err(unavailable)
     }
 
-    fn mailbox(&self, place: usize, slot: usize) -> &Mailbox {
+    /// Maps the bytes of the file at `offsets`. If `is_dense`, all of them will be touched.
+    pub(crate) fn window(&self, offsets: Range<usize>, is_dense: bool) -> Result<MmapRaw> {
+        let mut options = MmapOptions::new();
+        if is_dense {
+            options.populate();
+        }
+        let file = self.file().map_err(unavailable)?;
+        options.offset(offsets.start as u64).len(offsets.len()).map_raw(file).map_err(unavailable)
+    }
+
+    /// The parts of `offsets` at which the file has memory.
+    pub(crate) fn filled(&self, mut offsets: Range<usize>) -> io::Result<Vec<Range<usize>>> {
+        let (file, mut runs) = (self.file()?, Vec::new());
+        let seek = |from: usize, what| match lseek(file, from as libc::off_t, what) {
+            Err(Errno::ENXIO) => Ok(offsets.end),
+            found => found.map(|offset| offsets.end.min(offset as usize)),
+        };
+        while offsets.start < offsets.end {
+            let start = seek(offsets.start, Whence::SeekData)?;
+            offsets.start = seek(start, Whence::SeekHole)?;
+            runs.push(start..offsets.start);
+        }
+        Ok(runs)
+    }
+
+    pub(crate) fn mailbox(&self, place: usize, slot: usize) -> &Mailbox {
         assert!(place < self.places && slot < SLOTS);
-        // SAFETY: that many mailboxes follow the roster, aligned, and any bytes are one.
+        // SAFETY: that many mailboxes follow the header, which is aligned as they are.
         unsafe {
-            let first = self.control.as_ptr().add(size_of::<Roster>()).cast::<Mailbox>();
+            let first = self.control.as_ptr().add(size_of::<Header>()).cast::<Mailbox>();
             &*first.add(place * SLOTS + slot)
         }
     }
 
-    /// Runs `round`, whose members are all here, at `place(pe)`.
-    ///
-    /// # Safety
-    ///
-    /// No other thread of this PE runs a round in the same slot meanwhile.
-    pub(crate) unsafe fn round(&self, round: Round<'_>, place: impl Fn(usize) -> usize) -> Note {
-        let mailbox = |seat: &Seat| self.mailbox(place(seat.pe), seat.slot);
-        let (mine, first) = (mailbox(&round.seats[round.rank]), mailbox(&round.seats[0]));
-
-        // SAFETY: between rounds a mailbox is its member's.
-        let letter = unsafe { &mut *mine.letter.get() };
-        (letter.note, letter.len) = (*round.note, round.input.len());
-        super::Target::from(&mut letter.input).fill(round.input);
-        mine.state.store(WAITING, Ordering::Relaxed);
-
-        if first.arrived.fetch_add(1, Ordering::AcqRel) as usize + 1 == round.seats.len() {
-            first.arrived.store(0, Ordering::Relaxed);
-            // SAFETY: by step 2, all the mailboxes are ours, and by step 3 nobody reads the result.
-            unsafe { conclude(&round, round.seats.iter().map(mailbox), &first.result) };
+    /// Says which processors this PE may run on. A launcher may have bound each to its own.
+    pub(crate) fn offer_cpus(&self) {
+        for cpu in own_cpus() {
+            self.header().cpus[cpu / 64].fetch_or(1 << (cpu % 64), Ordering::Relaxed);
         }
-        mine.wait(self.spins);
-
-        // SAFETY: the mailbox has been handed back.
-        let Letter { note, len, .. } = unsafe { &*mine.letter.get() };
-        if *len > 0 {
-            // SAFETY: step 3.
-            let result = unsafe { &*first.result.get() };
-            round.output.fill(result[..*len].into());
-        }
-        *note
     }
-}
 
-/// Step 2.
-///
-/// # Safety
-///
-/// Nothing else uses the `mailboxes` until they are handed back, nor `result` until the first is.
-unsafe fn conclude<'a>(
-    round: &Round<'_>,
-    mailboxes: impl Iterator<Item = &'a Mailbox> + Clone,
-    result: &UnsafeCell<[u8; PIECE]>,
-) {
-    // SAFETY: passed on to the caller.
-    let letters = mailboxes.clone().map(|mailbox| unsafe { &*mailbox.letter.get() });
-    let mut note = letters.clone().next().expect("a team has a member").note;
-    let mut len = 0;
-    if letters.clone().all(|letter| note.merge(&letter.note)) {
-        for letter in letters.filter(|letter| letter.len > 0) {
-            // SAFETY: passed on to the caller.
-            let result = unsafe { &mut *result.get() };
-            let (result, input) = (&mut result[..letter.len], &letter.input[..letter.len]);
-            match std::mem::replace(&mut len, letter.len) {
-                0 => result.copy_from_slice(input),
-                _ => (round.fold)(result, input),
+    /// Decides whether the PEs outnumber their processors, once they have all offered theirs.
+    pub(crate) fn count_cpus(&self) {
+        let words = self.header().cpus.iter().map(|word| word.load(Ordering::Relaxed));
+        let cpus = words.map(u64::count_ones).sum::<u32>() as usize;
+        // A cgroup's quota is what makes this less.
+        let quota = Some(uvm::machine::cores()).filter(|&cores| cores < own_cpus().count());
+        _ = self.is_crowded.set(self.places > quota.unwrap_or(cpus));
+    }
+
+    pub(crate) fn is_crowded(&self) -> bool {
+        self.is_crowded.get() != Some(&false)
+    }
+
+    /// Says whether `is_over` holds now, or comes to hold in the time that is worth spinning for.
+    #[inline]
+    pub(crate) fn spin(&self, mut is_over: impl FnMut() -> bool) -> bool {
+        if self.is_crowded() {
+            return is_over();
+        }
+        let mut began = None;
+        loop {
+            // Reading the clock takes longer than most waits.
+            for _ in 0..64 {
+                if is_over() {
+                    return true;
+                }
+                std::hint::spin_loop();
+            }
+            if began.get_or_insert_with(Instant::now).elapsed() > SPIN {
+                return false;
             }
         }
     }
-    for mailbox in mailboxes {
-        // SAFETY: passed on to the caller.
-        let letter = unsafe { &mut *mailbox.letter.get() };
-        (letter.note, letter.len) = (note, len);
-        mailbox.hand_back();
+
+    /// Sleeps until `is_over`, which looks at the memory of the PE at `place`.
+    pub(crate) fn wait_until(&self, place: usize, mut is_over: impl FnMut() -> bool) {
+        let bell = self.bell(place);
+        while !self.spin(&mut is_over) {
+            let (rings, began) = (bell.arm(), Instant::now());
+            while bell.rings() == rings {
+                if is_over() {
+                    return;
+                }
+                bell.sleep(rings, Some((began.elapsed() / NAP_DIVISOR).clamp(NAPS[0], NAPS[1])));
+            }
+        }
     }
 }
 
-impl Mailbox {
-    fn wait(&self, spins: usize) {
-        let is_done = || self.state.load(Ordering::Acquire) == DONE;
-        (0..spins).take_while(|_| !is_done()).for_each(|_| std::hint::spin_loop());
-        _ = self.state.compare_exchange(WAITING, ASLEEP, Ordering::Relaxed, Ordering::Relaxed);
-        while !is_done() {
-            self.futex(libc::FUTEX_WAIT, ASLEEP);
-        }
-    }
-
-    fn hand_back(&self) {
-        if self.state.swap(DONE, Ordering::Release) == ASLEEP {
-            self.futex(libc::FUTEX_WAKE, 1);
-        }
-    }
-
-    fn futex(&self, operation: i32, value: u32) {
-        let forever = std::ptr::null::<libc::timespec>();
-        // SAFETY: waiting and waking only read the word. Its callers expect to be woken early.
-        unsafe { libc::syscall(libc::SYS_futex, self.state.as_ptr(), operation, value, forever) };
-    }
+fn own_cpus() -> impl Iterator<Item = usize> {
+    // The call fails on a machine with more processors than a set can name.
+    let set = sched_getaffinity(Pid::from_raw(0));
+    (0..MAX_CPUS).filter(move |&cpu| set.and_then(|set| set.is_set(cpu)).unwrap_or(true))
 }
 
 /// PEs that grow the file at the same time all ask for the same size, so it never shrinks.

@@ -5,7 +5,7 @@
 
 use uvm::{Result, fail};
 
-use crate::collective::Meeting;
+use crate::meeting::Meeting;
 use crate::table::{Group, Ranks};
 use crate::{Config, Team, World};
 

@@ -2,23 +2,24 @@
 
 use std::fs;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use uvm::{
-    Bytes, CHUNK_SIZE, ErrorKind, GIB, Result, SharedRange, TIB, fail, parse_size, parse_switch,
-    setting,
-};
+use memmap2::Advice;
+use uvm::{Bytes, CHUNK_SIZE, ErrorKind, Result, SharedRange, fail, parse_switch, setting};
 
-use crate::collective::Meeting;
+use crate::bounds::Bounds;
 use crate::descriptor::Descriptor;
-use crate::fabric::{Fabric, Peer};
+use crate::fabric::{Fabric, Peer, Way};
+use crate::globals::Globals;
 use crate::handle::MAX_SIZE;
-use crate::job;
+use crate::launcher::Launcher;
+use crate::meeting::Meeting;
 use crate::network::Network;
 use crate::segment::{Segment, unavailable};
 use crate::table::{Group, Ranks, SHARED_SLOT, Table, WORLD_SLOT};
-
-const DEFAULT_HEAP_SIZE: usize = GIB;
+use crate::{job, settings};
 
 /// What a PE tells the others about itself.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -28,32 +29,16 @@ struct Card {
     /// The same for PEs that can map each other's heaps, and 0 if IPC is off.
     node: u64,
     segment: Descriptor,
-}
-
-/// The sign that one of MPI's launchers started this process.
-#[derive(Clone, Copy)]
-#[cfg_attr(feature = "mpi", expect(dead_code, reason = "MPI itself knows more"))]
-pub(crate) struct MpiLaunch {
-    /// The variable that shows it.
-    pub(crate) variable: &'static str,
-    /// Whether that says that there is no other rank. PMIx gives no size.
-    pub(crate) is_alone: bool,
-}
-
-impl MpiLaunch {
-    fn detect() -> Option<Self> {
-        let variables = [("OMPI_COMM_WORLD_SIZE", true), ("PMI_SIZE", true), ("PMIX_RANK", false)];
-        variables.into_iter().find_map(|(variable, is_size)| {
-            let value = std::env::var_os(variable)?;
-            Some(Self { variable, is_alone: is_size && value == "1" })
-        })
-    }
+    /// The same for PEs whose global variables are symmetric with each other's.
+    program: u64,
+    globals_start: u64,
+    globals_len: u64,
 }
 
 /// Joins the world. Whatever fails after the PEs have found each other fails on all of them,
 /// so none is left waiting, and each leaves the job as if it had finalized.
-pub(crate) fn start() -> Result<(Fabric, Table)> {
-    let mut fabric = connect()?;
+pub(crate) fn start(globals: Globals) -> Result<(Fabric, Table)> {
+    let mut fabric = connect(globals)?;
     let table = settle(&mut fabric).inspect_err(|_| fabric.disconnect())?;
     Ok((fabric, table))
 }
@@ -81,22 +66,34 @@ fn settle(fabric: &mut Fabric) -> Result<Table> {
     let neighbours: Vec<usize> =
         (0..pes).filter(|&other| other == pe || (node != 0 && cards[other].node == node)).collect();
 
-    if fabric.network.is_some() {
+    if let Some(network) = &fabric.network {
         let segment = cards[neighbours[0]].open_segment(neighbours.len());
         let segment = meet(fabric, &world).agree(segment)?;
-        fabric.segment = segment;
+        fabric.segment = segment.into();
         for (place, &neighbour) in neighbours.iter().enumerate() {
             fabric.peers[neighbour].place = Some(place);
         }
+        network.ring_at(&fabric.segment, neighbours.partition_point(|&other| other < pe));
     }
+    fabric.segment.offer_cpus();
 
     let own = common_range(&meet(fabric, &world), size)?;
     let heap = own.address()..own.address() + size;
+    let longest = cards.iter().map(|card| card.globals_len as usize).max().unwrap_or(0);
+    let room = longest.next_multiple_of(CHUNK_SIZE);
     // A mapped range is taken for good, so none is mapped until every PE has room for all.
-    let ranges = meet(fabric, &world).agree(place_heaps(fabric, own, &neighbours, size))?;
-    let peers =
-        meet(fabric, &world).agree(map_heaps(fabric, neighbours.iter().zip(ranges), size))?;
-    (fabric.peers, fabric.heap) = (peers, heap);
+    let placed = fabric.segment.make_room(size, room).and_then(|()| {
+        Ok((Bounds::new(heap.clone())?, place_heaps(fabric, own, &neighbours, size)?))
+    });
+    let (bounds, ranges) = meet(fabric, &world).agree(placed)?;
+    let mut peers = find_ways(fabric, &cards, heap.start, room);
+    let mapped = neighbours.iter().zip(ranges).try_for_each(|(&other, range)| {
+        peers[other] = map(fabric, other, peers[other], range)?;
+        Ok(())
+    });
+    meet(fabric, &world).agree(mapped)?;
+    (fabric.peers, fabric.bounds) = (peers, bounds);
+    fabric.segment.count_cpus();
 
     let shared = Ranks::evenly_strided(&neighbours).filter(|_| node != 0);
     Ok(Table::new(world, shared.map(|ranks| Group::predefined(ranks, pe, SHARED_SLOT))))
@@ -107,28 +104,27 @@ fn meet<'a>(fabric: &'a Fabric, world: &'a Group) -> Meeting<'a> {
 }
 
 /// A fabric that can run rounds, and has no heap yet.
-fn connect() -> Result<Fabric> {
+fn connect(globals: Globals) -> Result<Fabric> {
+    let bounds = Bounds::new(0..0)?;
     let (segment, network, pe, pes) = if let Some((segment, pe)) = job::join()? {
-        let pes = segment.roster().len();
+        let pes = segment.places();
         (segment, None, pe, pes)
     } else {
         // Before the network, which a failure here would leave running.
         let segment = Segment::create(1)?;
-        match Network::start(MpiLaunch::detect())? {
+        match Network::start(Launcher::detect())? {
             Some((network, pe, pes)) => (segment, Some(network), pe, pes),
             None => (segment, None, 0, 1),
         }
     };
-    let peer = |other| Peer { place: network.is_none().then_some(other), heap: None };
-    Ok(Fabric { pe, peers: (0..pes).map(peer).collect(), heap: 0..0, segment, network })
+    let peer = |other| Peer { place: network.is_none().then_some(other), ..Peer::default() };
+    let peers = (0..pes).map(peer).collect();
+    Ok(Fabric { pe, peers, bounds, globals, segment: Arc::new(segment), network })
 }
 
 impl Card {
     fn new(fabric: &Fabric) -> Result<Self> {
-        let heap_size = match setting("UVM_SYMMETRIC_SIZE", parse_heap_size)? {
-            Some(size) => size,
-            None => setting("SHMEM_SYMMETRIC_SIZE", parse_heap_size)?.unwrap_or(DEFAULT_HEAP_SIZE),
-        };
+        let heap_size = settings::heap_size()?;
         let ipc = setting("UVM_IPC", parse_switch)?.unwrap_or(true) && !cfg!(feature = "no-ipc");
         let mut node = DefaultHasher::new();
         setting("UVM_NODE", |name| Ok(name.to_owned()))?.hash(&mut node);
@@ -143,6 +139,9 @@ impl Card {
             heap_size: heap_size as u64,
             node: if ipc { node.finish() | 1 } else { 0 },
             segment: fabric.segment.file().and_then(Descriptor::of).map_err(unavailable)?,
+            program: fabric.globals.program,
+            globals_start: fabric.globals.extent().start as u64,
+            globals_len: fabric.globals.extent().len() as u64,
         })
     }
 
@@ -154,13 +153,6 @@ impl Card {
             ))
         })?;
         Segment::open(file, places)
-    }
-}
-
-fn parse_heap_size(text: &str) -> Result<usize> {
-    match parse_size(text)? {
-        size @ 1..=TIB => Ok(size.next_multiple_of(CHUNK_SIZE)),
-        _ => fail!(InvalidValue, "the symmetric heap can be 1 byte to 1 TiB, not {text}"),
     }
 }
 
@@ -189,7 +181,6 @@ fn place_heaps(
     neighbours: &[usize],
     size: usize,
 ) -> Result<Vec<SharedRange>> {
-    fabric.segment.add_heaps(size)?;
     let ranges = neighbours[1..].iter().map(|_| SharedRange::new(size, usize::MAX));
     let mut ranges = ranges.collect::<Result<Vec<_>>>().map_err(|error| {
         error.context(format_args!(
@@ -203,16 +194,40 @@ fn place_heaps(
     Ok(ranges)
 }
 
-/// Maps each PE's heap at its range.
-fn map_heaps<'a>(
-    fabric: &Fabric,
-    ranges: impl Iterator<Item = (&'a usize, SharedRange)>,
-    size: usize,
-) -> Result<Vec<Peer>> {
-    let (segment, mut peers) = (&fabric.segment, fabric.peers.clone());
-    for (&pe, range) in ranges {
-        let offset = segment.heap_offset(peers[pe].place.expect("a neighbour has a place"), size);
-        peers[pe].heap = Some(range.map(segment.file().map_err(unavailable)?, offset)?);
+/// The ways to every PE's heap and global variables, before any are mapped. The segment has `room`
+/// for each one's variables.
+fn find_ways(fabric: &Fabric, cards: &[Card], heap: usize, room: usize) -> Vec<Peer> {
+    let (segment, own) = (&fabric.segment, cards[fabric.pe]);
+    let size = own.heap_size as usize;
+    let ways = |(peer, card): (&Peer, &Card)| {
+        let (heap, globals) = match peer.place {
+            Some(place) => (
+                Way::File(segment.heap_offset(place, size)),
+                Way::File(segment.globals_offset(place, size, room)),
+            ),
+            None => (Way::Network(heap), Way::Network(card.globals_start as usize)),
+        };
+        let is_alike = card.program == own.program && own.globals_len > 0;
+        Peer { heap: Some(heap), globals: is_alike.then_some(globals), ..*peer }
+    };
+    fabric.peers.iter().zip(cards).map(ways).collect()
+}
+
+/// Maps the heap of the neighbour `pe` at `range`, and its global variables.
+fn map(fabric: &Fabric, pe: usize, mut peer: Peer, range: SharedRange) -> Result<Peer> {
+    let (segment, extent) = (&fabric.segment, fabric.globals.extent());
+    if let Some(Way::File(offset)) = peer.heap {
+        peer.heap = Some(Way::Mapped(range.map(segment.file().map_err(unavailable)?, offset)?));
     }
-    Ok(peers)
+    if let Some(Way::File(offset)) = peer.globals {
+        let start = if pe == fabric.pe {
+            fabric.globals.share(segment, offset).map(|()| extent.start)?
+        } else {
+            let window = ManuallyDrop::new(segment.window(offset..offset + extent.len(), false)?);
+            window.advise(Advice::DontDump).map_err(unavailable)?;
+            window.as_mut_ptr().expose_provenance()
+        };
+        peer.globals = Some(Way::Mapped(start));
+    }
+    Ok(peer)
 }

@@ -13,7 +13,9 @@ use crate::{Config, Context, Team};
 
 pub(crate) const WORLD_SLOT: usize = 0;
 pub(crate) const SHARED_SLOT: usize = 1;
-const PREDEFINED: usize = 2;
+/// For the team of a call that names its members, for as long as that call takes.
+pub(crate) const ACTIVE_SLOT: usize = 2;
+const PREDEFINED: usize = 3;
 pub(crate) const MAX_TEAMS: usize = 128;
 pub(crate) const SLOTS: usize = PREDEFINED + MAX_TEAMS;
 
@@ -27,6 +29,7 @@ pub(crate) struct Ranks {
 }
 
 impl Ranks {
+    #[inline]
     pub(crate) fn all(size: usize) -> Self {
         Self { start: 0, stride: 1, size }
     }
@@ -54,6 +57,7 @@ impl Ranks {
         even.then(|| Self { start: ranks[0], stride: stride as isize, size: ranks.len() })
     }
 
+    #[inline]
     pub(crate) fn get(self, index: usize) -> Option<usize> {
         (index < self.size).then(|| self.start.wrapping_add_signed(index as isize * self.stride))
     }

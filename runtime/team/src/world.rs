@@ -4,15 +4,16 @@ use std::cell::Cell;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 use uvm::{Engine, Result, fail};
 
-use crate::collective::Meeting;
-use crate::fabric::Fabric;
-use crate::heap::Heap;
+use crate::fabric::{Fabric, Way};
+use crate::gaps::Gaps;
+use crate::globals::Globals;
 use crate::job::Standing;
+use crate::meeting::Meeting;
 use crate::table::{Group, MAX_TEAMS, Table};
 use crate::{Team, startup, streams};
 
@@ -23,7 +24,10 @@ pub struct World(&'static State);
 struct State {
     fabric: Fabric,
     table: RwLock<Table>,
-    heap: RwLock<Heap>,
+    /// It rises before each change of the table.
+    table_version: AtomicU64,
+    /// The heap's free addresses.
+    gaps: Mutex<Gaps>,
     /// The calls of `init` that `finalize` has not matched yet. It never rises from 0.
     users: AtomicUsize,
     may_block: fn(&str) -> Result<()>,
@@ -43,6 +47,15 @@ impl World {
     /// Joins the other PEs. Every call that waits for them first gives its name to `may_block`, and
     /// fails if that does.
     pub fn init(may_block: fn(&str) -> Result<()>) -> Result<Self> {
+        Self::join(may_block, Globals::default)
+    }
+
+    /// The same, and if this is the first call, makes the executable's global variables symmetric.
+    pub fn init_with_globals(may_block: fn(&str) -> Result<()>) -> Result<Self> {
+        Self::join(may_block, Globals::find)
+    }
+
+    fn join(may_block: fn(&str) -> Result<()>, globals: fn() -> Globals) -> Result<Self> {
         may_block("init").and(Engine::check_process())?;
         let _changing = CHANGING.lock();
         if let Ok(world) = Self::current() {
@@ -50,14 +63,22 @@ impl World {
             return Ok(world);
         }
         STATE.get_or_init(|| {
-            let (fabric, table) = startup::start().map_err(|error| error.context("init"))?;
-            let heap = Heap::new(fabric.heap.clone()).into();
-            Ok(State { fabric, table: table.into(), heap, users: AtomicUsize::new(1), may_block })
+            let (fabric, table) =
+                startup::start(globals()).map_err(|error| error.context("init"))?;
+            Ok(State {
+                gaps: Gaps::new(fabric.bounds.heap.clone()).into(),
+                fabric,
+                table: table.into(),
+                table_version: AtomicU64::new(0),
+                users: AtomicUsize::new(1),
+                may_block,
+            })
         });
         Self::current()
     }
 
     /// The world that this process has joined, and has not left.
+    #[inline]
     pub fn current() -> Result<Self> {
         Engine::check_process()?;
         match STATE.get() {
@@ -74,6 +95,7 @@ impl World {
     }
 
     /// The number of PEs.
+    #[inline]
     pub fn n_pes(self) -> usize {
         self.fabric().peers.len()
     }
@@ -85,7 +107,7 @@ impl World {
 
     /// Where this PE can load and store `pe`'s copy of the symmetric memory at `pointer`, if it can.
     pub fn pointer_on<T>(self, pointer: *const T, pe: usize) -> Option<NonNull<T>> {
-        let address = self.fabric().address_on(pe, pointer.addr())?;
+        let Way::Mapped(address) = self.fabric().way_to(pe, pointer.addr())? else { return None };
         NonNull::new(std::ptr::with_exposed_provenance_mut(address))
     }
 
@@ -149,12 +171,13 @@ impl World {
         (self.0.may_block)(name)
     }
 
+    #[inline]
     pub(crate) fn fabric(self) -> &'static Fabric {
         &self.0.fabric
     }
 
-    pub(crate) fn heap(self) -> &'static RwLock<Heap> {
-        &self.0.heap
+    pub(crate) fn gaps(self) -> &'static Mutex<Gaps> {
+        &self.0.gaps
     }
 
     pub(crate) fn table(self) -> RwLockReadGuard<'static, Table> {
@@ -162,7 +185,15 @@ impl World {
     }
 
     pub(crate) fn table_mut(self) -> RwLockWriteGuard<'static, Table> {
-        self.0.table.write()
+        let table = self.0.table.write();
+        self.0.table_version.fetch_add(1, Ordering::SeqCst);
+        table
+    }
+
+    /// What was read from the table after this call holds for as long as it returns the same.
+    #[inline]
+    pub(crate) fn table_version(self) -> u64 {
+        self.0.table_version.load(Ordering::SeqCst)
     }
 }
 

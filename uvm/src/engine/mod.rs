@@ -106,6 +106,7 @@ impl Engine {
     }
 
     /// Fails in a forked child, where nothing of the engine may be used.
+    #[inline]
     pub fn check_process() -> Result<()> {
         if forked() {
             fail!(

@@ -125,7 +125,7 @@ impl FaultSource for Source {
     }
 
     fn watch(&self, span: Span) -> Result<(), Errno> {
-        segv::install(post);
+        segv::install(segv::Server::Pages, post);
         self.0.set_watched(span, true);
         Ok(())
     }

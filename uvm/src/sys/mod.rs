@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod descriptor;
+pub(crate) mod freeze;
 pub(crate) mod futex;
 mod lifetime;
 mod loader;

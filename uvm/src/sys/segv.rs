@@ -28,7 +28,14 @@ pub(crate) struct Touch<'a> {
 pub(crate) type Serve = fn(&Touch<'_>) -> bool;
 type Handler = extern "C" fn(c_int, *mut siginfo_t, *mut c_void);
 
-static SERVE: OnceLock<Serve> = OnceLock::new();
+/// The parts of uvm that serve faults, each at addresses of its own.
+#[derive(Clone, Copy)]
+pub(crate) enum Server {
+    Pages,
+    Freeze,
+}
+
+static SERVERS: [OnceLock<Serve>; 2] = [const { OnceLock::new() }; 2];
 static ENTRY_POINTS: [Handler; 8] = [
     enter::<0>, enter::<1>, enter::<2>, enter::<3>, enter::<4>, enter::<5>, enter::<6>, enter::<7>,
 ];
@@ -103,8 +110,8 @@ fn install_entry_point(index: usize) {
 }
 
 /// Has `serve` see every faulting access first, from now on.
-pub(crate) fn install(serve: Serve) {
-    SERVE.get_or_init(|| serve);
+pub(crate) fn install(server: Server, serve: Serve) {
+    SERVERS[server as usize].get_or_init(|| serve);
     reclaim();
 }
 
@@ -115,7 +122,7 @@ pub fn reclaim() {
 
 /// The entry point that is in front.
 fn front() -> Option<usize> {
-    SERVE.get()?;
+    SERVERS.iter().find_map(OnceLock::get)?;
     let current = exchange(None);
     entry_point_of(&current).or_else(|| {
         let is_before_it =
@@ -167,7 +174,8 @@ extern "C" fn enter<const INDEX: usize>(signal: c_int, info: *mut siginfo_t, con
     let errno = Errno::last_raw();
     // SAFETY: they come from the kernel, perhaps through another handler.
     let touch = unsafe { Touch::of(info, context) };
-    let is_served = touch.zip(SERVE.get()).is_some_and(|(touch, serve)| serve(&touch));
+    let mut servers = SERVERS.iter().filter_map(OnceLock::get);
+    let is_served = touch.is_some_and(|touch| servers.any(|serve| serve(&touch)));
     Errno::set_raw(errno);
     if !is_served {
         // SAFETY: as above.

@@ -89,7 +89,7 @@ pub(crate) fn spawn_service(
 
 /// Calls `start` with the program's signals blocked. A thread that it starts inherits that mask, so
 /// there is no moment at which the thread lacks it.
-fn without_signals<R>(start: impl FnOnce() -> R) -> R {
+pub(super) fn without_signals<R>(start: impl FnOnce() -> R) -> R {
     let mut blocked = SigSet::all();
     for own in [Signal::SIGSEGV, Signal::SIGBUS, Signal::SIGILL, Signal::SIGFPE, Signal::SIGTRAP] {
         blocked.remove(own);
@@ -112,6 +112,7 @@ static FORKED: AtomicBool = AtomicBool::new(false);
 ///
 /// Such a child has no managed memory and none of the threads, and its copy of the userfaultfd
 /// acts on the parent. It must leave all of it alone.
+#[inline]
 pub fn forked() -> bool {
     FORKED.load(Ordering::Relaxed)
 }

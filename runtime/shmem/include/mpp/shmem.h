@@ -1,0 +1,2 @@
+/* Where older programs look for shmem.h. */
+#include "../shmem.h"

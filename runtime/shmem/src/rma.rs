@@ -1,0 +1,158 @@
+//! Puts and gets, and putting them in order.
+//!
+//! A put has left its source, and a get has filled its destination, when it returns. So the
+//! non-blocking forms are the same routines.
+
+use std::ffi::c_int;
+
+use bytemuck::Pod;
+use uvm_runtime::Result;
+use uvm_runtime::internal::fail;
+use uvm_team::raw::{self, Blocks};
+use uvm_team::{Context, Update};
+
+use crate::arguments::{dense, natural, strided};
+use crate::atomic;
+use crate::outcome::or_abort;
+
+const SIGNAL_SET: c_int = 0;
+const SIGNAL_ADD: c_int = 1;
+
+/// Which elements a copy takes, and where it puts them.
+#[derive(Clone, Copy)]
+pub(crate) enum Shape {
+    /// This many, without gaps.
+    Dense(usize),
+    /// The strides of the destination and the source, the elements in a block, and the blocks.
+    Strided([isize; 2], usize, usize),
+}
+
+impl Shape {
+    /// The destination, the source and the PE of the routine `name`.
+    #[inline(always)]
+    fn check<T>(
+        self,
+        name: &str,
+        (dest, source, pe): (*mut T, *const T, c_int),
+    ) -> Result<(Blocks, Blocks, usize)> {
+        let side = |name, start, index: usize| match self {
+            Self::Dense(len) => dense(name, start, len),
+            Self::Strided(strides, len, count) => {
+                strided(name, start, strides[index], [len, count])
+            }
+        };
+        let checked =
+            || Ok((side("dest", dest, 0)?, side("source", source, 1)?, natural("pe", pe)?));
+        checked().map_err(|error: uvm_runtime::Error| error.context(name))
+    }
+}
+
+/// # Safety
+///
+/// The crate's contract.
+#[inline(never)]
+pub(crate) unsafe fn put<T>(
+    context: Context,
+    dest: *mut T,
+    source: *const T,
+    shape: Shape,
+    pe: c_int,
+) -> Result<()> {
+    let (dest, source, pe) = shape.check("put", (dest, source, pe))?;
+    // SAFETY: both sides have one shape, and the caller answers for the source.
+    unsafe { raw::put(context, dest, source, pe) }
+}
+
+/// # Safety
+///
+/// The crate's contract.
+#[inline(never)]
+pub(crate) unsafe fn get<T>(
+    context: Context,
+    dest: *mut T,
+    source: *const T,
+    shape: Shape,
+    pe: c_int,
+) -> Result<()> {
+    let (dest, source, pe) = shape.check("get", (dest, source, pe))?;
+    // SAFETY: both sides have one shape, and the caller answers for the destination.
+    unsafe { raw::get(context, dest, source, pe) }
+}
+
+/// # Safety
+///
+/// The crate's contract.
+#[inline(never)]
+pub(crate) unsafe fn put_one<T>(context: Context, dest: *mut T, value: T, pe: c_int) -> Result<()> {
+    let (dest, source, pe) = Shape::Dense(1).check("put", (dest, &value, pe))?;
+    // SAFETY: each side is one element, and the source is `value`.
+    unsafe { raw::put(context, dest, source, pe) }
+}
+
+/// # Safety
+///
+/// The crate's contract.
+#[inline(never)]
+pub(crate) unsafe fn get_one<T: Pod>(context: Context, source: *const T, pe: c_int) -> Result<T> {
+    let mut value = T::zeroed();
+    let (dest, source, pe) = Shape::Dense(1).check("get", (&mut value, source, pe))?;
+    // SAFETY: each side is one element, and the destination is `value`.
+    unsafe { raw::get(context, dest, source, pe) }.map(|()| value)
+}
+
+/// # Safety
+///
+/// The crate's contract.
+#[inline(never)]
+pub(crate) unsafe fn put_signal<T>(
+    context: Context,
+    dest: *mut T,
+    source: *const T,
+    len: usize,
+    (signal, value, op): (*mut u64, u64, c_int),
+    pe: c_int,
+) -> Result<()> {
+    let update = match op {
+        SIGNAL_SET => Update::Set(value),
+        SIGNAL_ADD => Update::Add(value),
+        _ => fail!(InvalidValue, "put_signal: sig_op is {op}, and not a SHMEM_SIGNAL constant"),
+    };
+    // SAFETY: passed on to the caller.
+    unsafe {
+        put(context, dest, source, Shape::Dense(len), pe)?;
+        // An update follows the earlier puts to its PE.
+        atomic::update(context, signal, update, pe).map_err(|error| error.context("put_signal"))
+    }
+}
+
+fn quiet(context: Context) {
+    if context != Context::INVALID {
+        or_abort(context.quiet());
+    }
+}
+
+export! {
+    ["shmem_quiet", "shmem_fence", "rocshmem_quiet"] () {
+        quiet(Context::DEFAULT);
+    }
+
+    ["shmem_ctx_quiet", "shmem_ctx_fence"] (context: Context) {
+        quiet(context);
+    }
+
+    ["shmem_pe_quiet"] (_pes: *const c_int, _count: usize) {
+        quiet(Context::DEFAULT);
+    }
+
+    ["shmem_ctx_pe_quiet"] (context: Context, _pes: *const c_int, _count: usize) {
+        quiet(context);
+    }
+
+    // These take hints that nothing here can use, or manage caches that are coherent anyway. A C
+    // function may ignore its arguments.
+    [
+        "shmem_ctx_session_start", "shmem_ctx_session_stop", "shmem_pcontrol",
+        "shmem_set_cache_inv", "shmem_set_cache_line_inv", "shmem_clear_cache_inv",
+        "shmem_clear_cache_line_inv", "shmem_udcflush", "shmem_udcflush_line"
+    ] () {}
+}
