@@ -1,6 +1,6 @@
 # Teams: installing uvm-shmem, its C tests, and the builds without IPC and with MPI.
 
-.PHONY: test-shmem test-no-ipc test-mpi lint-mpi c-tools openmpi
+.PHONY: test-shmem test-no-ipc test-mpi lint-mpi bench-teams c-tools openmpi
 TESTS += test-shmem test-no-ipc test-mpi
 LINTS += lint-mpi
 
@@ -20,6 +20,10 @@ test-mpi: libclang openmpi c-tools
 
 lint-mpi: libclang openmpi
 	$(CARGO) clippy --locked -p uvm-team -p uvm-runtime -p uvm-tools --features mpi --all-targets -- -D warnings
+
+# Beside Open MPI, with one PE for each core.
+bench-teams: openmpi c-tools
+	MAKE='$(MAKE)' benches/teams
 
 c-tools:
 	@scripts/need 'pkg-config or a C++ compiler' 'command -v pkg-config && command -v $(CXX)' \

@@ -26,12 +26,12 @@ fn function(routine: &Routine, element: &Type, (prefix, context): (&str, &str)) 
     let parameters: Vec<_> = format!("{context}{parameters}").split(", ").map(parameter).collect();
     let default = if context.is_empty() { "let ctx = Context::DEFAULT;" } else { "" };
     let finish = if routine.takes_team() { "status_on(team, " } else { "or_abort(" };
+    let returns = if *output == "void" { "" } else { &format!("-> {}", translate(output)) };
     format!(
-        "#[unsafe(no_mangle)]\nunsafe extern \"C\" fn {prefix}{}({}) -> {} {{\n\
+        "#[unsafe(no_mangle)]\nunsafe extern \"C\" fn {prefix}{}({}) {returns} {{\n\
          {default} {finish}{expression})\n}}\n",
         name.replace("NAME", element.name),
         parameters.join(", "),
-        translate(output),
     )
 }
 
@@ -49,7 +49,6 @@ fn parameter(c: &str) -> String {
 fn translate(c: &str) -> &'static str {
     match c {
         "TYPE" => "T",
-        "void" => "()",
         "int" => "c_int",
         "long" => "c_long",
         "uint64_t" => "u64",

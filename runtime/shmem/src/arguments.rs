@@ -26,7 +26,7 @@ pub(crate) fn null(name: &str) -> Error {
 }
 
 /// The `len` elements at `start`, which is the argument `name`.
-#[inline]
+#[inline(always)]
 pub(crate) fn dense<T>(name: &str, start: *const T, len: usize) -> Result<Blocks> {
     if start.is_null() && len > 0 {
         return Err(null(name));
@@ -53,7 +53,7 @@ pub(crate) fn strided<T>(
 /// # Safety
 ///
 /// The crate's contract holds for `'a`.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn slots<'a, T: Pod>(
     name: &str,
     start: *const T,

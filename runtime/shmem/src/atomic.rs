@@ -28,12 +28,11 @@ words!(i32 => i32, i64 => i64, u32 => u32, u64 => u64, f32 => u32, f64 => u64);
 /// # Safety
 ///
 /// The crate's contract holds for `'a`.
-#[inline]
+#[inline(always)]
 unsafe fn target<'a, T: Word>(word: *const T, pe: c_int) -> Result<(&'a Slot<T::Bits>, usize)> {
     // SAFETY: passed on to the caller.
-    let slots = unsafe { slots("the target", word.cast(), 1) };
-    let checked = slots.and_then(|slots| Ok((&slots[0], natural("pe", pe)?)));
-    checked.map_err(|error| error.context("atomic"))
+    let slots = unsafe { slots("the target of an atomic", word.cast(), 1) }?;
+    Ok((&slots[0], natural("the pe of an atomic", pe)?))
 }
 
 /// # Safety

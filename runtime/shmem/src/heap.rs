@@ -108,7 +108,8 @@ export! {
         pointer_on(symmetric, pe.try_into().ok())
     }
 
-    ["shmem_team_ptr"] (team: Team, symmetric: *const c_void, pe: c_int) -> Option<NonNull<c_void>> {
+    ["shmem_team_ptr"]
+    (team: Team, symmetric: *const c_void, pe: c_int) -> Option<NonNull<c_void>> {
         pointer_on(symmetric, team.translate_pe(pe.try_into().ok()?, Team::WORLD))
     }
 

@@ -1,8 +1,8 @@
 //! Locks, which PEs get in the order in which they asked.
 //!
 //! This is the queue of Mellor-Crummey and Scott, in the two halves of the program's `long`. One
-//! half, on PE 0, names the last PE in the queue. The other is each PE's place in the queue, so a PE
-//! waits on its own memory, and can sleep. A PE is named by its rank plus one.
+//! half, on PE 0, names the last PE in the queue. The other is each PE's place in the queue, so a
+//! PE waits on its own memory, and can sleep. A PE is named by its rank plus one.
 
 use std::ffi::{c_int, c_long};
 
@@ -13,7 +13,7 @@ use uvm_team::{Context, Slot, Update, World};
 use crate::arguments::slots;
 use crate::outcome::or_abort;
 
-/// In a place: a thread of this PE has the lock or is queueing for it. The others wait for that one.
+/// In a place: a thread of this PE has the lock or is queueing for it. The others wait.
 const CLAIMED: u32 = 1 << 31;
 /// In a place: this PE has the lock.
 const GRANTED: u32 = 1 << 30;

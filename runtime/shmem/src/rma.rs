@@ -28,22 +28,40 @@ pub(crate) enum Shape {
 }
 
 impl Shape {
-    /// The destination, the source and the PE of the routine `name`.
+    /// The destination and the source.
     #[inline(always)]
-    fn check<T>(
-        self,
-        name: &str,
-        (dest, source, pe): (*mut T, *const T, c_int),
-    ) -> Result<(Blocks, Blocks, usize)> {
-        let side = |name, start, index: usize| match self {
-            Self::Dense(len) => dense(name, start, len),
-            Self::Strided(strides, len, count) => {
-                strided(name, start, strides[index], [len, count])
-            }
-        };
-        let checked =
-            || Ok((side("dest", dest, 0)?, side("source", source, 1)?, natural("pe", pe)?));
-        checked().map_err(|error: uvm_runtime::Error| error.context(name))
+    fn sides<T>(self, dest: *mut T, source: *const T) -> Result<(Blocks, Blocks)> {
+        Ok(match self {
+            Self::Dense(len) => (dense("dest", dest, len)?, dense("source", source, len)?),
+            Self::Strided([to, from], len, count) => (
+                strided("dest", dest, to, [len, count])?,
+                strided("source", source, from, [len, count])?,
+            ),
+        })
+    }
+}
+
+/// A put or a get. It is inlined, so that one of a single element knows its size.
+///
+/// # Safety
+///
+/// The crate's contract.
+#[inline(always)]
+unsafe fn copy<T>(
+    (is_put, context): (bool, Context),
+    dest: *mut T,
+    source: *const T,
+    shape: Shape,
+    pe: c_int,
+) -> Result<()> {
+    let ((dest, source), pe) = (shape.sides(dest, source)?, natural("pe", pe)?);
+    // SAFETY: both sides have one shape, and the caller answers for the one that is this PE's.
+    unsafe {
+        if is_put {
+            raw::put(context, dest, source, pe)
+        } else {
+            raw::get(context, dest, source, pe)
+        }
     }
 }
 
@@ -58,9 +76,8 @@ pub(crate) unsafe fn put<T>(
     shape: Shape,
     pe: c_int,
 ) -> Result<()> {
-    let (dest, source, pe) = shape.check("put", (dest, source, pe))?;
-    // SAFETY: both sides have one shape, and the caller answers for the source.
-    unsafe { raw::put(context, dest, source, pe) }
+    // SAFETY: passed on to the caller.
+    unsafe { copy((true, context), dest, source, shape, pe) }.map_err(|error| error.context("put"))
 }
 
 /// # Safety
@@ -74,9 +91,8 @@ pub(crate) unsafe fn get<T>(
     shape: Shape,
     pe: c_int,
 ) -> Result<()> {
-    let (dest, source, pe) = shape.check("get", (dest, source, pe))?;
-    // SAFETY: both sides have one shape, and the caller answers for the destination.
-    unsafe { raw::get(context, dest, source, pe) }
+    // SAFETY: passed on to the caller.
+    unsafe { copy((false, context), dest, source, shape, pe) }.map_err(|error| error.context("get"))
 }
 
 /// # Safety
@@ -84,9 +100,9 @@ pub(crate) unsafe fn get<T>(
 /// The crate's contract.
 #[inline(never)]
 pub(crate) unsafe fn put_one<T>(context: Context, dest: *mut T, value: T, pe: c_int) -> Result<()> {
-    let (dest, source, pe) = Shape::Dense(1).check("put", (dest, &value, pe))?;
-    // SAFETY: each side is one element, and the source is `value`.
-    unsafe { raw::put(context, dest, source, pe) }
+    // SAFETY: the source is `value`, and the caller answers for the rest.
+    let outcome = unsafe { copy((true, context), dest, &value, Shape::Dense(1), pe) };
+    outcome.map_err(|error| error.context("put"))
 }
 
 /// # Safety
@@ -95,9 +111,9 @@ pub(crate) unsafe fn put_one<T>(context: Context, dest: *mut T, value: T, pe: c_
 #[inline(never)]
 pub(crate) unsafe fn get_one<T: Pod>(context: Context, source: *const T, pe: c_int) -> Result<T> {
     let mut value = T::zeroed();
-    let (dest, source, pe) = Shape::Dense(1).check("get", (&mut value, source, pe))?;
-    // SAFETY: each side is one element, and the destination is `value`.
-    unsafe { raw::get(context, dest, source, pe) }.map(|()| value)
+    // SAFETY: the destination is `value`, and the caller answers for the rest.
+    let outcome = unsafe { copy((false, context), &mut value, source, Shape::Dense(1), pe) };
+    outcome.map(|()| value).map_err(|error| error.context("get"))
 }
 
 /// # Safety

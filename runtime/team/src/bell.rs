@@ -10,7 +10,7 @@ use nix::sys::time::TimeSpec;
 const ARMED: u32 = 1;
 
 /// A count of rings, above the bit [`ARMED`]. Zeroed memory is a bell.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 #[repr(transparent)]
 pub(crate) struct Bell(AtomicU32);
 
@@ -33,7 +33,8 @@ impl Bell {
         self.futex(libc::FUTEX_WAIT, rings << 1 | ARMED, timeout);
     }
 
-    pub(crate) fn ring(&self) {
+    #[cold]
+    fn ring(&self) {
         let next = |word: u32| Some((word | ARMED).wrapping_add(1));
         let before = self.0.fetch_update(Ordering::AcqRel, Ordering::Relaxed, next);
         if before.is_ok_and(|word| word & ARMED != 0) {
@@ -41,11 +42,11 @@ impl Bell {
         }
     }
 
-    /// Rings if somebody sleeps. This costs one load and no fence, so it can miss a thread that is
-    /// just falling asleep. Such a thread must look again after a short while.
+    /// Rings if somebody sleeps. This costs one load and no fence, so unless the caller's last
+    /// write was `SeqCst`, it can miss a thread that is just falling asleep.
     #[inline]
     pub(crate) fn ring_if_armed(&self) {
-        if self.0.load(Ordering::Relaxed) & ARMED != 0 {
+        if self.0.load(Ordering::SeqCst) & ARMED != 0 {
             self.ring();
         }
     }

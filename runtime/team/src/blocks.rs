@@ -24,7 +24,7 @@ impl Blocks {
     /// # Errors
     ///
     /// Fails if they run past the end of memory.
-    #[inline]
+    #[inline(always)]
     pub fn new<T>(start: *const T, len: usize, stride: usize, count: usize) -> Result<Self> {
         let start = start.expose_provenance();
         let [len, stride] = [len, stride].map(|elements| elements.saturating_mul(size_of::<T>()));
@@ -68,7 +68,7 @@ impl Blocks {
     /// # Safety
     ///
     /// These are writable and `source` is readable, and Rust refers to them only as slots.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn fill(self, source: Self) {
         assert!((self.len, self.count) == (source.len, source.count));
         for index in 0..self.count {

@@ -25,8 +25,7 @@ impl Team {
             fail!(InvalidOperation, "{name}: this PE has called global_exit");
         }
         let outcome = self.group().and_then(|(world, group)| {
-            let mut meeting =
-                Meeting::new(world.fabric(), &group, format_args!("{name}({arguments})"));
+            let mut meeting = Meeting::new(world.fabric(), &group, name, arguments);
             if *meeting.alive { body(world, &mut meeting) } else { Err(self.unknown()) }
         });
         outcome.map_err(|error| error.context(name))

@@ -10,7 +10,7 @@ use crate::blocks::Blocks;
 use crate::fabric::Fabric;
 use crate::table::{Channel, Ranks};
 use crate::update::{Update, narrow};
-use crate::{Slot, Source, Target, Team, World};
+use crate::{Slot, Source, Target, Team, World, raw};
 
 thread_local! {
     /// The context that this thread last used, its ranks, and the table's version at the time.
@@ -92,9 +92,9 @@ impl Context {
     ) -> Result<()> {
         let (target, source) = (target.into(), source.into());
         target.source().check_len(source.len()).map_err(|error| error.context("put"))?;
-        let (target, source) = (target.blocks(), Blocks::of(source));
         // SAFETY: the source is borrowed, and is as long as the target.
-        self.copy("put", target, pe, |fabric, pe| unsafe { fabric.put(pe, target, source) })
+        unsafe { raw::put(self, target.blocks(), Blocks::of(source), pe) }
+            .map_err(|it| it.context("put"))
     }
 
     /// Fills `target` from `pe`'s copy of the symmetric `source`.
@@ -112,9 +112,9 @@ impl Context {
     ) -> Result<()> {
         let (target, source) = (target.into(), source.into());
         source.check_len(target.len()).map_err(|error| error.context("get"))?;
-        let (target, source) = (target.blocks(), Blocks::of(source));
         // SAFETY: the target is borrowed, and is as long as the source.
-        self.copy("get", source, pe, |fabric, pe| unsafe { fabric.get(pe, target, source) })
+        unsafe { raw::get(self, target.blocks(), Blocks::of(source), pe) }
+            .map_err(|it| it.context("get"))
     }
 
     /// Updates `pe`'s copy of the symmetric `target` atomically. Like a put, the update is sure to
@@ -144,17 +144,16 @@ impl Context {
         self.change(target, update, pe, true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn change<T>(self, target: &Slot<T>, update: Update<T>, pe: usize, fetches: bool) -> Result<T>
     where
         T: AtomicElement + Pod,
     {
         let target = Target::from(std::slice::from_ref(target)).blocks();
-        let outcome = self.address(pe).and_then(|(fabric, pe)| {
-            // SAFETY: the slot is one aligned `T`.
-            unsafe { fabric.update(pe, target, update.into(), fetches) }
-        });
-        outcome.map(narrow).map_err(|error| error.context("atomic"))
+        let name = |error: Error| error.context("atomic");
+        let (fabric, pe) = self.address(pe).map_err(name)?;
+        // SAFETY: the slot is one aligned `T`.
+        Ok(narrow(unsafe { fabric.update(pe, target, update.into(), fetches) }.map_err(name)?))
     }
 
     /// Waits until this context's puts and updates have arrived.
@@ -207,7 +206,7 @@ impl Context {
     }
 
     /// The world ranks of its team, if the calling thread may use it. This seldom takes a lock.
-    #[inline]
+    #[inline(always)]
     fn open(self) -> Result<(World, Ranks)> {
         let world = World::current()?;
         if self == Self::DEFAULT {
@@ -232,26 +231,10 @@ impl Context {
     }
 
     /// The fabric, and the world rank of this context's PE `pe`.
-    #[inline]
-    fn address(self, pe: usize) -> Result<(&'static Fabric, usize)> {
+    #[inline(always)]
+    pub(crate) fn address(self, pe: usize) -> Result<(&'static Fabric, usize)> {
         let (world, ranks) = self.open()?;
         Ok((world.fabric(), ranks.get(pe).ok_or_else(|| no_such_pe(pe, ranks.size))?))
-    }
-
-    /// Calls `copy` with the world rank of `pe`, unless the `remote` side is empty.
-    #[inline]
-    pub(crate) fn copy(
-        self,
-        name: &str,
-        remote: Blocks,
-        pe: usize,
-        copy: impl FnOnce(&Fabric, usize) -> Result<()>,
-    ) -> Result<()> {
-        let outcome = self.address(pe).and_then(|(fabric, pe)| match remote.size() {
-            0 => Ok(()),
-            _ => copy(fabric, pe),
-        });
-        outcome.map_err(|error| error.context(name))
     }
 }
 

@@ -12,7 +12,7 @@ use crate::globals::Globals;
 use crate::job::Standing;
 use crate::mailbox::Mailboxes;
 use crate::network::Network;
-use crate::round::{Call, Deal, Note, PIECE, Round, Seat};
+use crate::round::{Call, Deal, PIECE, Round, Seat};
 use crate::segment::Segment;
 use crate::update::{Change, Word};
 
@@ -77,11 +77,11 @@ impl Fabric {
     /// # Safety
     ///
     /// No other thread of this PE runs a round in the same slot meanwhile.
-    pub(crate) unsafe fn round(&self, call: Call<'_>, round: Round<'_>) -> Note {
+    pub(crate) unsafe fn round(&self, call: Call<'_>, round: Round<'_>) -> Result<()> {
         match self.network_for(call.seats) {
-            Some(network) => network.round(call, round),
-            // SAFETY: passed on to the caller.
+            Some(network) => network.round(call, round).outcome(),
             None => {
+                // SAFETY: passed on to the caller.
                 unsafe { Mailboxes::new(&self.segment, call, |pe| self.place(pe)) }.round(round)
             }
         }
@@ -101,16 +101,16 @@ impl Fabric {
     /// # Safety
     ///
     /// As [`round`](Self::round).
-    pub(crate) unsafe fn deal(&self, call: Call<'_>, deal: Deal<'_>) -> Note {
+    pub(crate) unsafe fn deal(&self, call: Call<'_>, deal: Deal<'_>) -> Result<()> {
         match self.network_for(call.seats) {
-            Some(network) => network.deal(call, deal),
+            Some(network) => network.deal(call, deal).outcome(),
             // SAFETY: passed on to the caller.
             None => unsafe { Mailboxes::new(&self.segment, call, |pe| self.place(pe)) }.deal(deal),
         }
     }
 
     /// The way to `pe`'s copy of the byte at `address`, if that is in the heap or is a variable.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn way_to(&self, pe: usize, address: usize) -> Option<Way> {
         let peer = self.peers.get(pe)?;
         if self.bounds.heap.contains(&address) {
@@ -121,7 +121,7 @@ impl Fabric {
     }
 
     /// The way to `pe`'s copy of `addresses`. Fails unless they are symmetric, and allow `access`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn check(&self, pe: usize, addresses: Range<usize>, access: Access) -> Result<Way> {
         match self.way_to(pe, addresses.start) {
             Some(way) if self.bounds.heap.contains(&addresses.start) => {
@@ -161,7 +161,7 @@ impl Fabric {
 
     /// Checks `pe`'s copy of `blocks`. Calls `near` with them if they can be mapped here, and
     /// otherwise `far` with them as that PE has them.
-    #[inline]
+    #[inline(always)]
     fn reach<R>(
         &self,
         pe: usize,
@@ -194,7 +194,7 @@ impl Fabric {
     /// # Safety
     ///
     /// `source` is readable, and has as many blocks as `target`, of the same length.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn put(&self, pe: usize, target: Blocks, source: Blocks) -> Result<()> {
         // SAFETY: the target has been checked, and the caller answers for the source.
         unsafe {
@@ -206,7 +206,7 @@ impl Fabric {
     /// # Safety
     ///
     /// `target` is writable, and has as many blocks as `source`, of the same length.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn get(&self, pe: usize, target: Blocks, source: Blocks) -> Result<()> {
         // SAFETY: the source has been checked, and the caller answers for the target.
         unsafe {
@@ -220,7 +220,7 @@ impl Fabric {
     /// # Safety
     ///
     /// `target` is one aligned integer of the change's type.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn update(
         &self,
         pe: usize,

@@ -22,6 +22,7 @@ mod bounds;
 mod collective;
 mod context;
 mod descriptor;
+mod door;
 mod fabric;
 mod gaps;
 mod globals;

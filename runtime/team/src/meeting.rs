@@ -31,15 +31,26 @@ pub(crate) struct Meeting<'a> {
 }
 
 impl<'a> Meeting<'a> {
-    /// Waits for this PE's other calls on the team. Every member must give the same `call`.
-    pub(crate) fn new(fabric: &'a Fabric, group: &'a Group, call: Arguments<'_>) -> Self {
-        Self { fabric, group, call: Note::call(fabric.pe, call), alive: group.turn.lock() }
+    /// Waits for this PE's other calls on the team. Every member must make the same call.
+    #[inline]
+    pub(crate) fn new(
+        fabric: &'a Fabric,
+        group: &'a Group,
+        name: &str,
+        arguments: Arguments<'_>,
+    ) -> Self {
+        Self {
+            fabric,
+            group,
+            call: Note::call(fabric.pe, name, arguments),
+            alive: group.turn.lock(),
+        }
     }
 
     fn round(&self, note: &Note, round: Round<'_>) -> Result<()> {
         let Group { seats, rank, .. } = self.group;
         // SAFETY: this holds the team's turn, and a slot has one team.
-        unsafe { self.fabric.round(Call { seats, rank: *rank, note }, round) }.outcome()
+        unsafe { self.fabric.round(Call { seats, rank: *rank, note }, round) }
     }
 
     /// Folds the members' inputs, each empty or as long as `output`, into `output`.
@@ -78,7 +89,6 @@ impl<'a> Meeting<'a> {
             };
             // SAFETY: as in `round`.
             unsafe { self.fabric.deal(Call { seats, rank: *rank, note: &self.call }, deal) }
-                .outcome()
         })
     }
 

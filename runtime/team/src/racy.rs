@@ -50,7 +50,7 @@ pub(crate) unsafe fn store<T: Pod>(to: *mut T, value: T) {
 /// # Safety
 ///
 /// `len` bytes are readable at `from` and writable at `to`. They may overlap.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: passed on to the caller.
     unsafe {

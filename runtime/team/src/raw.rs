@@ -12,26 +12,28 @@ pub use crate::round::Fold;
 use crate::table::{ACTIVE_SLOT, Group, Ranks};
 use crate::{Context, Source, Target, Team, World};
 
-/// As [`Context::put`].
+/// As [`Context::put`], but errors do not name the call.
 ///
 /// # Safety
 ///
 /// `source` is readable, and has as many blocks as `target`, of the same length.
-#[inline]
+#[inline(always)]
 pub unsafe fn put(context: Context, target: Blocks, source: Blocks, pe: usize) -> Result<()> {
+    let (fabric, pe) = context.address(pe)?;
     // SAFETY: passed on to the caller.
-    context.copy("put", target, pe, |fabric, pe| unsafe { fabric.put(pe, target, source) })
+    if target.size() == 0 { Ok(()) } else { unsafe { fabric.put(pe, target, source) } }
 }
 
-/// As [`Context::get`].
+/// As [`Context::get`], but errors do not name the call.
 ///
 /// # Safety
 ///
 /// `target` is writable, and has as many blocks as `source`, of the same length.
-#[inline]
+#[inline(always)]
 pub unsafe fn get(context: Context, target: Blocks, source: Blocks, pe: usize) -> Result<()> {
+    let (fabric, pe) = context.address(pe)?;
     // SAFETY: passed on to the caller.
-    context.copy("get", source, pe, |fabric, pe| unsafe { fabric.get(pe, target, source) })
+    if source.size() == 0 { Ok(()) } else { unsafe { fabric.get(pe, target, source) } }
 }
 
 /// As [`Team::reduce_into`], with any reduction.

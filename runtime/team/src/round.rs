@@ -7,7 +7,7 @@
 //!
 //! In a deal, the notes are merged in the same way, and then each member gets a parcel from each.
 
-use std::fmt::{Display, Write};
+use std::fmt::{Arguments, Write};
 
 use bytemuck::{Pod, Zeroable};
 use uvm::{Error, ErrorKind, KIB, Result};
@@ -75,15 +75,33 @@ pub(crate) struct Note {
 }
 
 impl Note {
-    pub(crate) fn call(pe: usize, call: impl Display) -> Self {
+    #[inline]
+    pub(crate) fn call(pe: usize, name: &str, arguments: Arguments<'_>) -> Self {
         let mut note = Self { pe: pe as u32, ..Self::zeroed() };
-        // What does not fit is cut off.
-        _ = write!(note, "{call}");
+        note.push(name);
+        note.push("(");
+        _ = note.write_fmt(arguments);
+        note.push(")");
         note
     }
 
+    fn saying(code: i32, text: Arguments<'_>) -> Self {
+        let mut note = Self { code, ..Self::zeroed() };
+        _ = note.write_fmt(text);
+        note
+    }
+
+    /// Adds as much of `text` as fits.
+    #[inline]
+    fn push(&mut self, text: &str) {
+        let room = &mut self.text[self.len as usize..];
+        let count = text.len().min(room.len());
+        room[..count].copy_from_slice(&text.as_bytes()[..count]);
+        self.len += count as u32;
+    }
+
     pub(crate) fn failure(pe: usize, error: &Error) -> Self {
-        Self { code: error.code(), ..Self::call(pe, format_args!("on PE {pe}: {error}")) }
+        Self::saying(error.code(), format_args!("on PE {pe}: {error}"))
     }
 
     /// Takes in the note of a later member, and says whether all so far make the same call.
@@ -93,15 +111,21 @@ impl Note {
         } else if self.code == 0 && self.text != other.text {
             let [(a, first), (b, second)] = [&*self, other].map(|note| (note.pe, note.text()));
             let text = format_args!("PE {a} called {first}, but PE {b} called {second}");
-            *self = Self { code: ErrorKind::InvalidValue as i32, ..Self::call(0, text) };
+            *self = Self::saying(ErrorKind::InvalidValue as i32, text);
         }
         self.code == 0
+    }
+
+    /// Whether the call is `sync`, which has no arguments and moves no data.
+    pub(crate) fn is_sync(&self) -> bool {
+        self.code == 0 && self.text.starts_with(b"sync()")
     }
 
     pub(crate) fn is_failure(&self) -> bool {
         self.code != 0
     }
 
+    #[inline]
     pub(crate) fn outcome(&self) -> Result<()> {
         use ErrorKind::{InvalidOperation, InvalidValue, OutOfHostMemory, OutOfResources};
         if !self.is_failure() {
@@ -119,10 +143,7 @@ impl Note {
 
 impl Write for Note {
     fn write_str(&mut self, text: &str) -> std::fmt::Result {
-        let room = &mut self.text[self.len as usize..];
-        let count = text.len().min(room.len());
-        room[..count].copy_from_slice(&text.as_bytes()[..count]);
-        self.len += count as u32;
+        self.push(text);
         Ok(())
     }
 }

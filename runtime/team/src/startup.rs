@@ -100,7 +100,7 @@ fn settle(fabric: &mut Fabric) -> Result<Table> {
 }
 
 fn meet<'a>(fabric: &'a Fabric, world: &'a Group) -> Meeting<'a> {
-    Meeting::new(fabric, world, format_args!("init()"))
+    Meeting::new(fabric, world, "init", format_args!(""))
 }
 
 /// A fabric that can run rounds, and has no heap yet.

@@ -74,7 +74,7 @@ impl Change {
     ///
     /// An aligned and writable integer of the update's type is there, and Rust refers to it only as
     /// a slot.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn apply(self, address: usize) -> Word {
         macro_rules! apply {
             ($atomic:ty) => {{

@@ -138,7 +138,7 @@ impl World {
 
     /// Stays in the team until all its members finalize, and returns the first disagreement.
     fn leave(self, group: &Group) -> Result<()> {
-        let mut meeting = Meeting::new(self.fabric(), group, format_args!("finalize()"));
+        let mut meeting = Meeting::new(self.fabric(), group, "finalize", format_args!(""));
         if !std::mem::replace(&mut meeting.alive, false) {
             return Ok(());
         }

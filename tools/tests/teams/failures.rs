@@ -126,6 +126,20 @@ fn a_script_may_close_descriptors_but_not_start_a_pe_twice() {
     assert!(!status.success() && output.contains("another process has been PE 0"), "{output}");
 }
 
+#[cfg(not(feature = "mpi"))]
+#[test]
+fn a_pe_that_dies_under_a_script_that_goes_on_stops_the_job() {
+    as_pe(|world| {
+        introduce();
+        if world.my_pe() == 1 {
+            kill(Pid::this(), Signal::SIGKILL).unwrap();
+        }
+        Team::WORLD.sync().unwrap();
+    });
+    let ended = Job::on("aaa").run_in(r#""$@"; sleep 1000"#);
+    check_stopped(ended, 3, "PE 1 ended without calling finalize");
+}
+
 #[test]
 fn global_exit_ends_every_pe_with_its_status() {
     as_process(|case, rank| {

@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+mod atomics;
 mod data;
 mod failures;
 mod harness;

@@ -122,3 +122,10 @@ fn a_pmix_launch_is_refused_without_the_feature() {
         refused(World::init(), uvm_runtime::ErrorKind::Unavailable, "unset PMIX_RANK");
     });
 }
+
+#[test]
+fn plain_srun_does_not_make_worlds_of_one() {
+    Child::new().env("SLURM_STEP_NUM_TASKS", "4").env("SLURM_PROCID", "0").check(|| {
+        refused(World::init(), uvm_runtime::ErrorKind::Unavailable, "unset SLURM_STEP_NUM_TASKS");
+    });
+}

@@ -74,7 +74,8 @@ static void large(void) {
     long *mine = malloc(pes * count * sizeof(long)), *got = malloc(pes * count * sizeof(long));
     for (long i = 0; i < pes * count; i++) mine[i] = 8 * i + rank;
     CHECK(shmem_alltoall(reversed, got, mine, count) == 0);
-    for (long i = 0; i < pes * count; i++) CHECK(got[i] == 8 * (rank * count + i % count) + i / count);
+    for (long i = 0; i < pes * count; i++)
+        CHECK(got[i] == 8 * (rank * count + i % count) + i / count);
     CHECK(shmem_fcollect(reversed, got, mine, count) == 0);
     for (long i = 0; i < pes * count; i++) CHECK(got[i] == 8 * (i % count) + i / count);
     CHECK(shmem_collect(reversed, got, mine, rank == 0 ? count : 1) == 0);
