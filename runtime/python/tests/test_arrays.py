@@ -132,3 +132,39 @@ def test_an_array_larger_than_the_device_keeps_its_values(rt):
 def test_bad_input_is_named(rt, call, error, message):
     with pytest.raises(error, match=message):
         call(rt)
+
+
+def test_numpy_saves_an_array_wherever_its_chunks_are(rt, tmp_path):
+    values = np.arange(2.0**20).reshape(-1, 64)
+    array = rt.alloc_from(values)
+    rt.stream().prefetch(array[len(array) // 2 :], 0).wait()
+    np.save(tmp_path / "a.npy", array)
+    np.save(tmp_path / "b.npy", arr=array[:0])
+    assert np.array_equal(np.load(tmp_path / "a.npy"), values)
+    assert np.load(tmp_path / "b.npy").shape == (0, 64)
+    assert np.concatenate([array, values]).sum() == 2 * np.sum(array)
+
+
+@pytest.mark.parametrize(
+    ("view", "held"),
+    [
+        (lambda view: view, [0, 1, 2, 3]),
+        (lambda view: view[2:0:-1, ::-3], [1, 2]),
+        (lambda view: view[3].view(np.uint8).reshape(2, -1).T, [3]),
+        (lambda view: np.lib.stride_tricks.sliding_window_view(view[1], 4), [1]),
+    ],
+)
+def test_a_hold_takes_a_numpy_view(rt, view, held):
+    array = rt.alloc_from(np.ones((4, 1 << 18)))
+    with rt.hold(view(np.asarray(array))):
+        rt.stream().prefetch(array, 0).wait()
+        assert [index for index, at in enumerate(rt.query(array).chunks) if 0 not in at] == held
+    with pytest.raises(TypeError, match=r"uvm\.Array"), rt.hold(np.ones(3)):
+        pass
+
+
+def test_dlpack_copies_when_it_is_asked_to(rt):
+    array = rt.alloc_from(np.arange(5))
+    copy = np.from_dlpack(array, copy=True)
+    copy[0] = 9
+    assert (copy.tolist(), np.asarray(array)[0]) == ([9, 1, 2, 3, 4], 0)

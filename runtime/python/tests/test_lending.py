@@ -150,8 +150,6 @@ def test_what_dlpack_cannot_say_is_refused(rt):
     with rt.device().lend(rt.zeroed(1, ">i4"), rt.zeroed(1)) as (swapped, plain):
         with pytest.raises(BufferError, match=">i4"):
             swapped.__dlpack__()
-        with pytest.raises(BufferError, match="without copying"):
-            plain.__dlpack__(copy=True)
         with pytest.raises(BufferError, match="not on that device"):
             plain.__dlpack__(dl_device=(2, 7))
 

@@ -1,6 +1,7 @@
 """Arrays: memory with a shape and a dtype."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,6 +10,7 @@ from typing_extensions import Self
 
 from . import _dlpack, _native
 from ._errors import Error, ErrorKind
+from ._size import MIB
 
 
 class _Bytes:
@@ -22,6 +24,15 @@ class _Bytes:
             "typestr": "|u1",
             "data": (memory.address, not writable),
         }
+
+
+class _Staged(np.ndarray[Any, Any]):
+    """A view that is written to a file through a buffer, since a system call cannot fault."""
+
+    def tofile(self, file: Any, /, *_: object) -> None:
+        flags: Any = ["external_loop", "buffered", "zerosize_ok"]
+        for piece in np.nditer(np.asarray(self), flags, buffersize=MIB // self.itemsize + 1):
+            file.write(np.asarray(piece).tobytes())
 
 
 class Array(_dlpack.Producer):
@@ -99,6 +110,19 @@ class Array(_dlpack.Producer):
         # NumPy 1 never passes `copy`, and its `asarray` has no such argument.
         return np.asarray(view, dtype) if copy is None else np.array(view, dtype, copy=copy)
 
+    def __array_function__(
+        self, function: Any, types: Iterable[type], args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """Lets `numpy.save` work for an ordinary user. Other functions work as they always do."""
+        is_ours = all(issubclass(kind, Array | np.ndarray) for kind in types)
+        if not (is_ours and hasattr(function, "__wrapped__")):
+            return NotImplemented
+        if function is np.save:
+            staged = np.asarray(self).view(_Staged)
+            args = [staged if value is self else value for value in args]
+            kwargs = {key: staged if value is self else value for key, value in kwargs.items()}
+        return function.__wrapped__(*args, **kwargs)
+
     def __repr__(self) -> str:
         # Showing the elements would migrate them.
         kind = "force-host" if self.is_force_host else "managed"
@@ -110,6 +134,9 @@ class Array(_dlpack.Producer):
     def _export(self, *, versioned: bool) -> object:
         self._prepare_for_host()
         return self._capsule(None, None, versioned)
+
+    def _copy(self) -> NDArray[Any]:
+        return np.array(self)
 
     def _capsule(self, ordinal: int | None, loan: _native.Loan | None, versioned: bool) -> object:
         code, bits = _dlpack.type_code(self.dtype), 8 * self.dtype.itemsize
@@ -128,7 +155,24 @@ class Array(_dlpack.Producer):
         self._memory.settle(self.writable)
 
 
-def memory_of(array: Array) -> _native.Memory:
+def memory_behind(array: Array | NDArray[Any]) -> _native.Memory:
+    """The memory of an array, or the part of it from a NumPy view's first byte to its last."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    # `as_strided` and its like put an object of their own in the chain.
+    if isinstance(array, np.ndarray) and isinstance(inner := getattr(owner, "base", 0), np.ndarray):
+        return memory_behind(inner)
+    if not isinstance(array, np.ndarray) or not isinstance(owner, _Bytes):
+        return memory_of(array)
+    if not array.size:
+        return owner._memory.part(0, 0)
+    reaches = [(length - 1) * step for length, step in zip(array.shape, array.strides, strict=True)]
+    start = array.ctypes.data + sum(min(reach, 0) for reach in reaches) - owner._memory.address
+    return owner._memory.part(start, sum(map(abs, reaches)) + array.itemsize)
+
+
+def memory_of(array: object) -> _native.Memory:
     """The memory of an argument that must be an array."""
     if not isinstance(array, Array):
         raise TypeError(f"expected a uvm.Array or a slice of one, not {type(array).__name__}")

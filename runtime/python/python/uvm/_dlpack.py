@@ -4,6 +4,7 @@ import abc
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 _CPU, _CUDA = 1, 2
 
@@ -54,10 +55,16 @@ class Producer(abc.ABC):
     ) -> object:
         # The data has arrived before there is anything to export, so no stream has to wait.
         if copy:
-            raise BufferError("uvm exports memory without copying it: copy the result instead")
+            options: dict[str, Any] = {"max_version": max_version, "dl_device": dl_device}
+            # NumPy 1 takes neither.
+            return self._copy().__dlpack__(**{key: it for key, it in options.items() if it})
         if dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("the array is not on that device: lend it there with Device.lend")
         return self._export(versioned=max_version is not None and max_version[0] >= 1)
+
+    def _copy(self) -> NDArray[Any]:
+        """An ordinary copy on the host, for a consumer that asks for a copy."""
+        raise BufferError("uvm cannot copy an array on a GPU for export: clone the result instead")
 
     @abc.abstractmethod
     def _export(self, *, versioned: bool) -> object:

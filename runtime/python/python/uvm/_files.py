@@ -22,7 +22,7 @@ class _Sink(NamedTuple):
 def save(path: Path, array: Array | NDArray[Any]) -> None:
     """Writes `array`, or any NumPy view of one, to `path` in the `.npy` format.
 
-    `numpy.save` does the same only inside `Runtime.hold`.
+    For a view, `numpy.save` does the same only inside `Runtime.hold`.
     """
     view = np.asarray(array)
     if view.dtype.hasobject:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import DTypeLike, NDArray
 
 from . import _dlpack, _native
 from ._array import Array, memory_of
@@ -44,6 +44,9 @@ class Lent(_dlpack.Producer):
         raise TypeError(
             "a uvm.Lent is on a device: pass it to from_dlpack, or view the array after the block"
         )
+
+    def _copy(self) -> NDArray[Any]:
+        return self._array._copy() if self._ordinal is None else super()._copy()
 
     def _export(self, *, versioned: bool) -> object:
         return self._array._capsule(self._ordinal, self._loan, versioned)

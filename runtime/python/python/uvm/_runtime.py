@@ -4,13 +4,13 @@ import contextlib
 import enum
 import math
 from collections.abc import Iterable, Iterator
-from typing import SupportsIndex, TypeAlias
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from . import _files, _native, _signals
-from ._array import Array, memory_of
+from ._array import Array, memory_behind, memory_of
 from ._device import CudaDevice, Device, ThreadDevice
 from ._location import Location, Places
 from ._reports import Counters, RangeInfo
@@ -121,9 +121,9 @@ class Runtime:
         return RangeInfo._from_native(self._native.query(memory_of(array)), self._places)
 
     @contextlib.contextmanager
-    def hold(self, array: Array) -> Iterator[None]:
-        """Keeps `array` on the host for a `with` block, so that system calls can use it."""
-        hold = self._native.hold(memory_of(array))
+    def hold(self, array: Array | NDArray[Any]) -> Iterator[None]:
+        """Keeps an array, or a NumPy view of one, on the host, so that system calls can use it."""
+        hold = self._native.hold(memory_behind(array))
         try:
             yield
         finally:
