@@ -41,6 +41,15 @@ def device(request):
 
 
 @pytest.fixture
+def inference():
+    import torch
+
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
 def run(tmp_path):
     """Runs a program in a new interpreter, checks its exit status and returns its output."""
 

@@ -1,5 +1,4 @@
 import copy
-import gc
 import inspect
 import io
 import weakref
@@ -7,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from models import Routed, offloaded_and_plain, stack
 from torch import nn
 
 import uvm
@@ -14,36 +14,7 @@ from uvm import MIB
 from uvm.torch import offload
 from uvm.torch._weight import home_of
 
-
-@pytest.fixture(autouse=True)
-def inference():
-    torch.manual_seed(0)
-    with torch.no_grad():
-        yield
-
-
-def stack(layers=12, dtype=torch.float32):
-    """Layers of just over 2 MiB in float32, so that they straddle chunks."""
-    pairs = [(nn.Linear(728, 728, dtype=dtype), nn.Tanh()) for _ in range(layers)]
-    return nn.Sequential(*(module for pair in pairs for module in pair))
-
-
-def offloaded_and_plain(model, budget, device):
-    plain = copy.deepcopy(model).to(device)
-    return offload(model, budget, device=device), plain
-
-
-class Routed(nn.Module):
-    """Runs the layers that it is told to."""
-
-    def __init__(self):
-        super().__init__()
-        self.layers = nn.ModuleList(stack()[::2])
-
-    def forward(self, x, route):
-        for index in route:
-            x = self.layers[index](x).tanh()
-        return x
+pytestmark = pytest.mark.usefixtures("inference")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -123,21 +94,22 @@ def test_thousands_of_tiny_tensors_share_chunks(device):
     assert offloaded.nbytes <= 3000 * 256
 
 
-def test_a_module_that_cannot_fit_is_named_with_both_sizes(device):
-    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Embedding(2000, 1024)))
-    address = model[0].weight.data_ptr()
-    with pytest.raises(uvm.Error, match=r"1\.0 \(Embedding\) needs 8 MiB.* 6 MiB") as raised:
-        offload(model, "6M", device=device)
-    assert raised.value.kind == uvm.ErrorKind.OUT_OF_DEVICE_MEMORY
-    assert model[0].weight.data_ptr() == address
+def test_a_layer_may_be_larger_than_the_budget(device):
+    model = nn.Sequential(nn.Embedding(2000, 1024), nn.Linear(1024, 2000), nn.Linear(2000, 8))
+    offloaded, plain = offloaded_and_plain(model, "4M", device)
+    tokens = torch.tensor([0, 1999, 700], device=device)
+    for each in [model, plain]:
+        assert each[1].weight.mul_(2) is each[1].weight
+    assert torch.equal(model(tokens), plain(tokens))
+    assert offloaded.runtime.counters().peak_device_bytes == 4 * MIB
 
 
-def test_an_operation_that_cannot_fit_fails_and_the_model_goes_on(device):
-    model, x = stack(4), torch.randn(728, device=device)
+def test_an_operation_may_take_more_weights_than_fit(device):
+    model = stack(4)
     _, plain = offloaded_and_plain(model, "6M", device)
-    with pytest.raises(uvm.Error, match=r"needs 10 MiB.* 6 MiB"):
-        torch.stack([layer.weight for layer in model[::2]])
-    assert torch.equal(model(x), plain(x))
+    ours, theirs = ([layer.weight for layer in each[::2]] for each in [model, plain])
+    torch._foreach_add_(ours, 1)
+    assert torch.equal(torch.stack(ours), torch.stack(theirs) + 1)
 
 
 class Unusual(nn.Module):
@@ -191,21 +163,6 @@ def test_a_modules_weights_are_resident_for_its_forward_pass(device):
         offloaded.query(torch.ones(1))
 
 
-def test_converting_is_refused_and_moving_to_the_same_device_is_not(device):
-    model, x = stack(4), torch.randn(728, device=device)
-    _, plain = offloaded_and_plain(model, "6M", device)
-    with pytest.raises(uvm.Error, match=r"remove\(\)"):
-        model.half()
-    assert torch.equal(model.to(device)(x), plain(x))
-
-
-def test_a_buffer_that_is_part_of_a_weight_is_refused():
-    model = nn.Linear(2, 2)
-    model.register_buffer("row", model.weight.data[0])
-    with pytest.raises(uvm.Error, match="row is a buffer"):
-        offload(model, "2M")
-
-
 def test_writes_to_weights_survive_eviction(device):
     model, x = stack(6), torch.randn(728, device=device)
     offloaded, plain = offloaded_and_plain(model, "8M", device)
@@ -233,8 +190,6 @@ def test_the_state_can_be_saved_and_shown(device):
         torch.testing.assert_close(state, plain.state_dict(), rtol=0, atol=0, check_device=False)
     assert repr(model[0].weight) == repr(plain[0].weight.data)
     assert inspect.signature(model[0].forward) == inspect.signature(plain[0].forward)
-    with pytest.raises(TypeError, match="state_dict"):
-        copy.deepcopy(model)
 
 
 @pytest.mark.parametrize(
@@ -263,7 +218,7 @@ def test_training_is_refused_until_the_offload_is_removed(device):
     expected, parameters = model(x), list(model.parameters())
     offloaded = offload(model, "6M", device=device)
     with torch.enable_grad():
-        with pytest.raises(uvm.Error, match="for inference"):
+        with pytest.raises(uvm.Error, match=r"for inference.*uvm exec"):
             model(x.to(device)).sum().backward()
         offloaded.remove()
         assert torch.equal(model(x), expected)
@@ -321,7 +276,6 @@ def test_a_dropped_model_is_freed(device):
     model(torch.randn(728, device=device))
     weight, pager = weakref.ref(model[0].weight), weakref.ref(home_of(model[0].weight).pager)
     del model, offloaded
-    gc.collect()
     assert (weight(), pager()) == (None, None)
 
 

@@ -1,4 +1,4 @@
-"""Inference with a PyTorch model whose weights are larger than the GPU memory they may use."""
+"""PyTorch models whose weights are larger than the GPU memory they may use."""
 
 from ._offload import Offload, offload
 

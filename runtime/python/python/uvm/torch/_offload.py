@@ -2,13 +2,13 @@
 
 import contextlib
 import ctypes
-import functools
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn, TypeAlias
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NoReturn, Protocol
 
 import numpy as np
 import torch
 import torch.utils.dlpack
+from torch.nn import Module
 
 from .._array import Array
 from .._device import CudaDevice, ThreadDevice
@@ -16,36 +16,42 @@ from .._dlpack import Producer
 from .._errors import Error, ErrorKind
 from .._reports import RangeInfo
 from .._runtime import Advice, Runtime
-from .._size import KIB, MIB, Size, in_bytes
-from ._layout import Block, bytes_of, find_blocks, pack, size_of
-from ._pager import Pager, check_fit
+from .._size import MIB, Size, in_bytes
+from ._choice import SMALL, choose
+from ._home import Home, mode_of
+from ._layout import Block, addresses_of, bytes_of, find_blocks, laid_out_like, pack
+from ._modules import attach, named_tensors
+from ._pager import Pager, step_of
 from ._plan import Step, union
-from ._weight import Home, Weight, adopt, disown, home_of
-
-_SMALL = 64 * KIB
-"""Weights below this size, such as biases and norms, are kept together. They are used all through a
-pass, and seldom in the order in which they were registered."""
+from ._weight import adopt, disown, home_of
 
 _PIECE = 16 * MIB
 """About how much of the model may exist twice, beside the tensor that is being moved."""
 
-_Context: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
+
+class Pipeline(Protocol):
+    """Several models that work together, as in Diffusers."""
+
+    @property
+    def components(self) -> Mapping[str, object]: ...
 
 
 def offload(
-    model: torch.nn.Module, budget: Size, *, device: torch.device | str | int | None = None
+    model: Module | Pipeline | Sequence[Module],
+    budget: Size,
+    *,
+    device: torch.device | str | int | None = None,
 ) -> "Offload":
-    """Moves the parameters of `model` to managed memory, of which `device` holds `budget` at most.
+    """Moves the weights of `model` to managed memory, of which `device` holds `budget` at most.
 
-    The model is changed in place, and is then used for inference as if it were on `device`. That is
-    a GPU, or `"cpu"` for a thread device; the default is the current GPU if there is one. Buffers
-    move to the device as `model.to` would move them. They, activations and caches are not counted.
+    The model is changed in place, and is then used as if it were on `device`. That is a GPU, or
+    `"cpu"` for a thread device; the default is the current GPU if there is one. The models of a
+    pipeline or a list share the budget. Small buffers, and adapters that are being trained, move to
+    the device as `model.to` would move them. They, activations and caches are not counted.
 
-    Raises `Error`, and changes nothing, if a module's own weights do not fit in the budget.
+    If this raises `Error`, the model is unchanged.
     """
-    if not isinstance(model, torch.nn.Module):
-        raise TypeError(f"expected a torch.nn.Module, not {type(model).__name__}")
-    return Offload(model, in_bytes("budget", budget), _resolve(device))
+    return Offload(_as_module(model), in_bytes("budget", budget), _resolve(device))
 
 
 class Offload:
@@ -54,37 +60,31 @@ class Offload:
     runtime: Runtime
     """The model's own runtime, for its counters."""
 
-    def __init__(self, model: torch.nn.Module, budget: int, device: torch.device) -> None:
-        blocks = find_blocks(_parameters(model))
-        blocks.sort(key=lambda block: block.size >= _SMALL)
+    def __init__(self, model: Module, budget: int, device: torch.device) -> None:
+        choice = choose(model, budget)
+        blocks = find_blocks(choice.offloaded)
+        # Small ones are used all through a pass, so they are kept together.
+        blocks.sort(key=lambda block: len(block.addresses) >= SMALL)
         gpu = device.type == "cuda"
         config = CudaDevice(device.index, capacity=budget) if gpu else ThreadDevice(budget)
         self.runtime = Runtime(config)
-        weights = self.runtime.zeroed(pack(blocks), np.uint8)
-        self.runtime.set_name(weights, f"{type(model).__name__} weights")
-        self._weights = weights
-
-        pool = self.runtime.device()
-        steps = _parameter_steps(blocks, pool.extent)
-        calls = list(_calls("", model, steps, ()))
-        for call in calls:
-            check_fit(call.name, call.needed, pool)
-        pager = Pager(pool, weights, [call.step for call in calls if call.step])
+        self._weights = self.runtime.zeroed(pack(blocks), np.uint8)
+        self.runtime.set_name(self._weights, f"{type(model).__name__} weights")
+        steps = _expected_steps(model, blocks, self.runtime.device().extent)
+        pager = Pager(self.runtime, self._weights, id(model), steps)
 
         self._undo = contextlib.ExitStack()
         with self._undo as undo:
-            empty = [parameter for parameter in model.parameters() if not parameter.numel()]
-            for tensor in [*model.buffers(), *empty]:
+            for tensor in choice.resident:
                 undo.callback(_move, tensor, tensor.device)
                 _move(tensor, device)
             for block in _trimming_between(blocks):
-                with _mode_of(block.members[0].parameter):
-                    self._absorb(block, weights[block.offset :][: block.size], pager, steps)
-            self.runtime.advise(weights, Advice.READ_MOSTLY)
-            for module, step in {call.module: call.step for call in calls}.items():
-                if module is not None and step:
-                    undo.callback(_wrap_forward(module, functools.partial(pager.using, step)))
-            undo.callback(_wrap_forward(model, pager.forward_pass))
+                self._absorb(block, pager)
+            self.runtime.advise(self._weights, Advice.READ_MOSTLY)
+            for module in model.modules():
+                if any(home_of(tensor) for _, tensor in named_tensors(module)):
+                    own = [home_of(tensor) for _, tensor in named_tensors(module, recurse=False)]
+                    attach(module, pager, [home for home in own if home is not None], undo)
             undo.callback(pager.close)
             self._undo = undo.pop_all()
 
@@ -102,28 +102,32 @@ class Offload:
         """Where the chunks of `weight`, or else those of all the weights, are now."""
         if weight is None:
             return self.runtime.query(self._weights)
-        start = weight.data_ptr() - self._weights.address
-        if not (weight.numel() and 0 <= start < self.nbytes):
+        addresses = addresses_of(weight)
+        start = addresses.start - self._weights.address
+        if not (addresses and 0 <= start < self.nbytes):
             raise Error("query: that is not one of the offloaded weights", ErrorKind.INVALID_VALUE)
-        return self.runtime.query(self._weights[start:][: size_of(weight)])
+        return self.runtime.query(self._weights[start:][: len(addresses)])
 
-    def _absorb(self, block: Block, place: Array, pager: Pager, steps: dict[int, Step]) -> None:
-        """Copies `block` to `place`, and frees its old memory by pointing its parameters there."""
+    def _absorb(self, block: Block, pager: Pager) -> None:
+        """Copies `block` to its place, and frees its old memory by pointing its tensors there."""
+        place = self._weights[block.offset :][: len(block.addresses)]
+        offsets = [member.data_ptr() - block.addresses.start for member in block.members]
         with self.runtime.hold(place):
+            # CUDA must not be given this, which it would take for its own memory.
             on_host = torch.from_numpy(np.asarray(place))
-            for member in block.members:
-                # CUDA must not be given `on_host`, which it would take for its own memory.
-                sources = bytes_of(member.parameter).split(_PIECE)
-                for to, source in zip(member.bytes_in(on_host).split(_PIECE), sources, strict=True):
-                    to.copy_(source.cpu())
-        on_device = torch.utils.dlpack.from_dlpack(_Unlent(place, self.runtime.device().ordinal))
-        views = [member.view_of(on_device) for member in block.members]
-        for member, view in zip(block.members, views, strict=True):
-            start = place.address + member.offset
-            home = Home(pager, steps[id(member.parameter)], range(start, start + member.size))
-            member.parameter.data = view
-            adopt(member.parameter, Weight, home)
-        self._undo.callback(_restore, block)
+            for member, offset in zip(block.members, offsets, strict=True):
+                for index, source in enumerate(bytes_of(member).split(_PIECE)):
+                    on_host[offset + index * _PIECE :][: len(source)] = source.cpu()
+        with torch.inference_mode(False):
+            memory = torch.utils.dlpack.from_dlpack(_Unlent(place, self.runtime.device().ordinal))
+        home = Home(pager, memory)
+        for member, offset in zip(block.members, offsets, strict=True):
+            gradient = member.grad if member.is_leaf else None
+            with mode_of(member):
+                adopt(member, laid_out_like(member, memory[offset:]), home)
+            self._undo.callback(_restore, member, gradient, block.device)
+            if member.requires_grad and not member.is_inference():
+                self._undo.enter_context(member.register_hook(_refuse_training))
 
 
 class _Unlent(Producer):
@@ -136,34 +140,16 @@ class _Unlent(Producer):
         return self._array._capsule(self._ordinal, None, versioned)
 
 
-class _Call(NamedTuple):
-    """The forward pass of a module, or else the use of a parameter that no such pass covers."""
-
-    name: str
-    module: torch.nn.Module | None
-    step: Step
-    needed: Step
-    """The step, and those of the modules that it runs inside."""
-
-
-class _Forward:
-    """A module's `forward`, inside a context. Unlike a hook, it leaves that even on Ctrl-C."""
-
-    def __init__(self, forward: Callable[..., Any], context: _Context) -> None:
-        functools.update_wrapper(self, forward, updated=())
-        self._forward, self._context = forward, context
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        with self._context():
-            return self._forward(*args, **kwargs)
-
-
-def _wrap_forward(module: torch.nn.Module, context: _Context) -> Callable[[], object]:
-    """Returns the function that undoes it."""
-    attributes = vars(module)
-    earlier = attributes.get("forward")
-    attributes["forward"] = _Forward(module.forward, context)
-    return lambda: attributes.update(forward=earlier) if earlier else attributes.pop("forward")
+def _as_module(model: object) -> Module:
+    if isinstance(model, Module):
+        return model
+    if isinstance(components := getattr(model, "components", None), Mapping):
+        parts = {name: part for name, part in components.items() if isinstance(part, Module)}
+        return torch.nn.ModuleDict(parts)
+    if isinstance(model, list | tuple) and all(isinstance(part, Module) for part in model):
+        return torch.nn.ModuleList(model)
+    kind = type(model).__name__
+    raise TypeError(f"expected a torch.nn.Module, a list of them or a pipeline, not {kind}")
 
 
 def _resolve(device: torch.device | str | int | None) -> torch.device:
@@ -179,60 +165,19 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _parameters(model: torch.nn.Module) -> list[torch.nn.Parameter]:
-    """Those that have elements, once it is known that all can be moved."""
-
-    def refuse(name: str, why: str) -> NoReturn:
-        raise Error(f"offload: {name or 'the model'} {why}", ErrorKind.INVALID_VALUE)
-
-    for name, module in model.named_modules():
-        if isinstance(module, getattr(torch.jit, "ScriptModule", ())):
-            refuse(name, "is TorchScript, whose use of its weights cannot be followed")
-    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
-        if tensor.is_meta:
-            refuse(name, "is on the meta device: load the model's weights first")
-    for name, parameter in model.named_parameters():
-        if isinstance(parameter, Weight):
-            refuse(name, "is offloaded already: call remove() on the earlier result first")
-        if type(parameter) is not torch.nn.Parameter:
-            refuse(name, f"is a {type(parameter).__name__}, not a plain torch.nn.Parameter")
-        if parameter.layout != torch.strided or parameter.is_quantized or parameter.is_nested:
-            refuse(name, "is not a dense tensor")
-    parameters = [parameter for parameter in model.parameters() if parameter.numel()]
-    storages = {parameter.untyped_storage().data_ptr() for parameter in parameters}
-    for name, buffer in model.named_buffers():
-        if buffer.layout == torch.strided and buffer.untyped_storage().data_ptr() in storages:
-            refuse(name, "is a buffer that shares a parameter's memory: clone it first")
-    return parameters
-
-
-def _parameter_steps(blocks: list[Block], segment: int) -> dict[int, Step]:
-    """The segments of each parameter, by its `id`."""
-    steps = {}
-    for block in blocks:
-        for member in block.members:
-            first = block.offset + member.offset
-            last = first + member.size - 1
-            steps[id(member.parameter)] = tuple(range(first // segment, last // segment + 1))
-    return steps
-
-
-def _calls(
-    path: str, module: torch.nn.Module, steps: dict[int, Step], outer: Step
-) -> Iterator[_Call]:
-    """What a forward pass of `module` is likely to do, going by the order of registration."""
-    prefix = f"{path}." if path else ""
-    own = {name: steps.get(id(p), ()) for name, p in module.named_parameters(recurse=False)}
-    if type(module).forward is torch.nn.Module.forward:
-        # A container, such as a `ParameterList`.
-        for name, step in own.items():
-            yield _Call(prefix + name, None, step, union(outer, step))
-    else:
-        step = union(*own.values())
-        outer = union(outer, step)
-        yield _Call(f"{path or 'the model'} ({type(module).__name__})", module, step, outer)
-    for name, child in module.named_children():
-        yield from _calls(prefix + name, child, steps, outer)
+def _expected_steps(model: Module, blocks: list[Block], segment: int) -> list[Step]:
+    """What a pass is likely to do, going by the order of registration."""
+    steps = {
+        id(member): step_of(range(block.offset, block.offset + len(block.addresses)), 0, segment)
+        for block in blocks
+        for member in block.members
+    }
+    expected: list[Step] = []
+    for _, module in model.named_modules(remove_duplicate=False):
+        own = [steps.get(id(tensor), ()) for _, tensor in named_tensors(module, recurse=False)]
+        is_container = type(module).forward is Module.forward
+        expected += filter(None, own if is_container else [union(*own)])
+    return expected
 
 
 def _trimming_between(blocks: list[Block]) -> Iterator[Block]:
@@ -241,32 +186,31 @@ def _trimming_between(blocks: list[Block]) -> Iterator[Block]:
     freed = 0
     for block in blocks:
         yield block
-        freed += block.size
+        freed += len(block.addresses)
         if trim is not None and freed >= _PIECE:
             trim(ctypes.c_size_t(0))
             freed = 0
 
 
-def _mode_of(tensor: torch.Tensor) -> torch.inference_mode:
-    """The mode in which to make new data for `tensor`, which must stay the kind that it is."""
-    return torch.inference_mode(tensor.is_inference())
-
-
 def _move(tensor: torch.Tensor, device: torch.device) -> None:
     if tensor.device != device:
-        with _mode_of(tensor):
+        with mode_of(tensor):
             tensor.data = tensor.data.to(device)
 
 
-def _restore(block: Block) -> None:
-    """Gives the parameters of `block` ordinary memory again."""
-    with _mode_of(block.members[0].parameter), torch._C.DisableTorchFunctionSubclass():
-        restored = torch.empty(block.size, dtype=torch.uint8, device=block.device)
-        for member in block.members:
-            parameter, home = member.parameter, home_of(member.parameter)
-            # `set_` may have given it other memory already.
-            if parameter.data_ptr() in home.addresses:
-                with home.pager.using(home.step):
-                    member.bytes_in(restored).copy_(bytes_of(parameter))
-                parameter.data = member.view_of(restored)
-            disown(parameter)
+def _restore(weight: torch.Tensor, gradient: torch.Tensor | None, device: torch.device) -> None:
+    """Gives ordinary memory to `weight`, and to all that shares its own."""
+    if (home := home_of(weight)) is not None:
+        home.move_out(list(home.tensors.values()), device)
+    disown(weight)
+    _move(weight, device)
+    if gradient is not None:
+        weight.grad = gradient
+
+
+def _refuse_training(_: torch.Tensor) -> NoReturn:
+    raise Error(
+        "offloaded weights are for inference. To train adapters, freeze the other weights before "
+        "offload(). To train all of them, run the program with `uvm exec` instead",
+        ErrorKind.INVALID_OPERATION,
+    )

@@ -1,0 +1,118 @@
+"""Models whose weights are not simply one parameter for each layer, used once in each pass."""
+
+import copy
+import types
+
+import pytest
+import torch
+from models import offloaded_and_plain, stack
+from torch import nn
+
+from uvm import MIB
+from uvm.torch import offload
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+def moved(offloaded, work):
+    before = offloaded.runtime.counters()
+    work()
+    return offloaded.runtime.counters().since(before).bytes_to_device
+
+
+class Packed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("packed", torch.randint(-3, 4, (1024, 1024), dtype=torch.int8))
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x):
+        self.calls += 1
+        return (x @ self.packed.float()).tanh()
+
+
+def test_weights_in_buffers_are_under_the_budget(device):
+    model, x = nn.Sequential(*(Packed() for _ in range(12))), torch.randn(1024, device=device)
+    offloaded, plain = offloaded_and_plain(model, "6M", device)
+    assert torch.equal(model(x), plain(x))
+    assert offloaded.nbytes == 12 * MIB
+    assert offloaded.runtime.counters().bytes_to_host == 0
+    offloaded.remove()
+    torch.testing.assert_close(model.state_dict(), plain.cpu().state_dict())
+    assert type(model[0].packed) is torch.Tensor
+
+
+class Experts(nn.Module):
+    """Sixteen experts of one chunk each."""
+
+    def __init__(self, is_fused):
+        super().__init__()
+        experts = [nn.Parameter(torch.randn(512, 512, dtype=torch.float64) / 23) for _ in range(16)]
+        self.experts = nn.Parameter(torch.stack(experts)) if is_fused else nn.ParameterList(experts)
+
+    def forward(self, x, chosen):
+        return sum(x @ self.experts[expert] for expert in chosen)
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("budget", ["16M", "40M"])
+def test_only_the_experts_that_run_are_moved(device, is_fused, budget):
+    model = nn.ModuleList(Experts(is_fused) for _ in range(3))
+    offloaded, plain = offloaded_and_plain(model, budget, device)
+    x = torch.randn(512, dtype=torch.float64, device=device)
+
+    def forward(layers):
+        return sum(layer(x, chosen) for layer, chosen in zip(layers, routes, strict=True))
+
+    model.forward, costs = lambda: forward(model), []
+    for _ in range(20):
+        routes = torch.randint(16, (3, 2)).tolist()
+        costs.append(moved(offloaded, lambda: torch.testing.assert_close(model(), forward(plain))))
+    assert sum(costs[10:]) <= 10 * 6 * 2 * MIB
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base = nn.Linear(728, 728).requires_grad_(False)
+        self.down, self.up = nn.Linear(728, 4, bias=False), nn.Linear(4, 728, bias=False)
+
+    def forward(self, x):
+        return (self.base(x) + self.up(self.down(x))).tanh()
+
+
+def test_adapters_train_as_on_the_plain_model(device):
+    model, x = nn.Sequential(*(Adapted() for _ in range(8))), torch.randn(5, 728, device=device)
+    offloaded, plain = offloaded_and_plain(model, "10M", device)
+    for each in [model, plain]:
+        optimizer = torch.optim.AdamW(each.parameters())
+        for _ in range(3):
+            with torch.enable_grad():
+                each(x).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(model.state_dict(), plain.state_dict(), rtol=0, atol=0)
+    assert offloaded.runtime.counters().bytes_to_host == 0
+
+
+@pytest.mark.parametrize(
+    "bundle",
+    [
+        list,
+        nn.ModuleList,
+        lambda parts: types.SimpleNamespace(
+            components=dict(zip("abcd", [*parts, "a scheduler"], strict=True))
+        ),
+    ],
+)
+def test_the_part_of_a_pipeline_that_loops_stays_on_the_device(device, bundle):
+    parts, x = [stack(8), stack(5), stack(6)], torch.randn(728, device=device)
+    expected = copy.deepcopy(parts[1]).to(device)(x)
+    offloaded = offload(bundle(parts), "20M", device=device)
+    for _ in range(2):
+        parts[0](x)
+        for _ in range(3):
+            assert torch.equal(parts[1](x), expected)
+        # Only requests that were under way when the loop began can still arrive.
+        assert moved(offloaded, lambda: [parts[1](x) for _ in range(5)]) <= 4 * MIB
+        parts[2](x)
