@@ -43,3 +43,11 @@ fn a_case_for_a_gpu_is_refused_on_threads() {
     let message = String::from_utf8_lossy(&output.stderr);
     assert!(!output.status.success() && message.contains("does not apply"), "{output:?}");
 }
+
+#[test]
+fn eviction_stays_near_the_optimum_on_every_pattern() {
+    let row = &rows("patterns", "threads")[0];
+    let [mean, worst] = [&row["ratio"], &row["spread"][1]].map(|ratio| ratio.as_f64().unwrap());
+    // The figures move a little with the number of cores.
+    assert!(mean < 1.6 && worst < 3.0, "{row}");
+}

@@ -4,6 +4,7 @@
 
 use std::mem::ManuallyDrop;
 use std::ptr::with_exposed_provenance_mut as pointer;
+use std::time::Duration;
 
 use pyo3::prelude::*;
 use uvm_runtime::{Batch, internal};
@@ -110,6 +111,15 @@ pub(crate) struct Event(uvm_runtime::Event);
 impl Event {
     fn is_finished(&self) -> bool {
         self.0.is_finished()
+    }
+
+    /// Sleeps until the command has ended, and leaves its failure unreported. Ctrl-C interrupts it.
+    fn sleep(&self, py: Python<'_>) -> PyResult<()> {
+        const BETWEEN_SIGNALS: Duration = Duration::from_millis(50);
+        while !call(py, || Ok(internal::ends_within(&self.0, BETWEEN_SIGNALS)))? {
+            py.check_signals()?;
+        }
+        Ok(())
     }
 
     fn wait(&self, py: Python<'_>) -> PyResult<()> {

@@ -5,10 +5,12 @@
 
 pub mod exec;
 
+use std::time::Duration;
+
 pub use uvm::{Bytes, Faults, copy, cuda, fail, gang, machine, reclaim_signal, spawn, trace, warn};
 
 use crate::cuda::Reach;
-use crate::{Builder, DeviceKind, Result, Runtime};
+use crate::{Builder, DeviceKind, Event, Result, Runtime};
 
 /// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
 pub fn check_process() -> Result<()> {
@@ -18,6 +20,11 @@ pub fn check_process() -> Result<()> {
 /// Fails inside a kernel, where the call `name` may not block.
 pub fn may_block(name: &str) -> Result<()> {
     crate::kernel::refuse_inside(name)
+}
+
+/// Sleeps until `event` has ended, for `timeout` at most, and says whether it has.
+pub fn ends_within(event: &Event, timeout: Duration) -> bool {
+    event.ends_within(timeout)
 }
 
 /// How the process hears of touches.

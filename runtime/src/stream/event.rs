@@ -221,6 +221,15 @@ impl Event {
         }
     }
 
+    /// Says whether the command has ended by the end of `timeout`.
+    pub(crate) fn ends_within(&self, timeout: Duration) -> bool {
+        if !spin_until(HAND_OFF, || self.is_finished()) {
+            let mut stage = self.0.stage.lock();
+            self.0.finished.wait_while_for(&mut stage, |_| !self.is_finished(), timeout);
+        }
+        self.is_finished()
+    }
+
     /// Waits even on a stream's thread, which is safe for an event that was queued earlier.
     pub(crate) fn wait_anywhere(&self) -> Result<()> {
         if !spin_until(if self.is_eager() { GPU_PATIENCE } else { HAND_OFF }, || self.is_finished())

@@ -65,7 +65,7 @@ pub(super) fn sweep(bench: &mut Bench) -> Result<Vec<Row>> {
 }
 
 /// The misses of a pool that always evicts what is needed last.
-fn fewest_misses(touches: &[usize], pool: usize) -> usize {
+pub(super) fn fewest_misses(touches: &[usize], pool: usize) -> usize {
     let mut upcoming = std::collections::HashMap::new();
     let mut next_use = vec![0; touches.len()];
     for (time, chunk) in touches.iter().enumerate().rev() {

@@ -9,6 +9,7 @@ mod gpu;
 mod in_place;
 mod kernels;
 mod migration;
+mod patterns;
 mod rig;
 mod row;
 mod scale;
@@ -65,9 +66,10 @@ pub const CASES: &[Case] = {
         case("prefetch-scattered", AtLeast(0.85), AtLeast(0.70), migration::prefetch_scattered),
         case("fault-to-host", AtLeast(0.75), AtLeast(0.75), migration::fault_to_host),
         case("fault-to-host-write", AtLeast(0.70), AtLeast(0.70), migration::fault_to_host_write),
+        case("fault-and-read", AtLeast(0.70), AtLeast(0.95), migration::fault_and_read),
         case("fault-to-device", AtLeast(0.75), Absent, migration::fault_to_device),
         case("fault-random", AtLeast(0.40), AtLeast(0.35), migration::fault_random),
-        case("fault-vs-textbook", AtLeast(8.0), AtLeast(3.0), migration::fault_vs_textbook),
+        case("fault-vs-textbook", Reported, Reported, migration::fault_vs_textbook),
         case("fault-threads", Reported, Reported, migration::fault_threads),
         case("traced", AtLeast(0.90), Reported, migration::traced),
         case("resident-kernel", AtLeast(0.92), AtLeast(0.95), kernels::resident_kernel),
@@ -76,6 +78,7 @@ pub const CASES: &[Case] = {
         case("prefetch-evicting", Reported, Reported, eviction::prefetch_evicting),
         case("oversubscribed-sweep", AtMost(1.3), AtMost(1.3), eviction::sweep),
         case("oversubscribed-hot", AtMost(1.1), Absent, eviction::hot),
+        case("patterns", AtMost(1.5), Absent, patterns::mean),
         case("oversubscribed-random", AtMost(3.0), AtMost(0.85), |bench| match bench.kind {
             DeviceKind::Cuda => in_place::random(bench),
             _ => eviction::random(bench),

@@ -9,7 +9,7 @@ use uvm_runtime::{Batch, Location};
 
 use super::data::{Data, WORDS};
 use super::rig::Baseline;
-use super::row::{gigabytes_per_second, quantile};
+use super::row::{gigabytes_per_second, quantile, time};
 use super::{Bench, Row};
 
 const HOST: Location = Location::Host;
@@ -80,6 +80,19 @@ pub(super) fn prefetch_scattered(bench: &mut Bench) -> Result<Vec<Row>> {
 
 pub(super) fn fault_to_host(bench: &mut Bench) -> Result<Vec<Row>> {
     bench.migration(HOST, read_in_order)
+}
+
+/// One thread sums every word as it faults.
+pub(super) fn fault_and_read(bench: &mut Bench) -> Result<Vec<Row>> {
+    let sum = |data: &mut Data| {
+        std::hint::black_box(data.words.iter().fold(0, |sum: u64, &word| sum.wrapping_add(word)));
+        Ok(())
+    };
+    let row = Row::measure("GB/s", "the same sum with the data on the host", PAIRS, || {
+        let faulting = bench.data.migration(HOST, sum)?;
+        Ok((faulting, gigabytes_per_second(bench.size, time(|| sum(&mut bench.data))?)))
+    })?;
+    Ok(vec![row])
 }
 
 pub(super) fn fault_to_host_write(bench: &mut Bench) -> Result<Vec<Row>> {

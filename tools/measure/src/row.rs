@@ -59,11 +59,20 @@ impl Row {
     ) -> Result<Self> {
         pair()?;
         let samples: Vec<(f64, f64)> = (0..pairs).map(|_| pair()).collect::<Result<_>>()?;
+        Ok(Self::of(unit, baseline, &samples, |figures| quantile(figures, 0.5)))
+    }
+
+    /// The row for `samples` of a value and its baseline, each of which is summed up by `middle`.
+    pub(super) fn of(
+        unit: &'static str,
+        baseline: impl Into<String>,
+        samples: &[(f64, f64)],
+        middle: fn(&mut [f64]) -> f64,
+    ) -> Self {
         let column =
             |figure: fn(&(f64, f64)) -> f64| samples.iter().map(figure).collect::<Vec<f64>>();
-        let (value, baseline_value) =
-            (quantile(&mut column(|s| s.0), 0.5), quantile(&mut column(|s| s.1), 0.5));
-        Ok(Self {
+        let (value, baseline_value) = (middle(&mut column(|s| s.0)), middle(&mut column(|s| s.1)));
+        Self {
             case: String::new(),
             value,
             unit,
@@ -71,12 +80,12 @@ impl Row {
             baseline_value,
             ratio: value / baseline_value,
             spread: [0.0, 1.0].map(|end| quantile(&mut column(|s| s.0 / s.1), end)),
-            pairs,
+            pairs: samples.len(),
             target: None,
             met: None,
             seconds: 0.0,
             details: BTreeMap::new(),
-        })
+        }
     }
 
     /// Names the row, and judges its ratio by `target`.

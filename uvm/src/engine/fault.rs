@@ -17,8 +17,6 @@ use crate::{Chunk, Error, Location, Span, sync};
 struct Serving {
     fault: Fault,
     side: Location,
-    /// True if the thread faulted on this chunk a moment ago.
-    repeat: bool,
     /// The number of jobs that have been run for it.
     attempts: u32,
     answer: Answer,
@@ -123,7 +121,7 @@ impl Serving {
             tables.chunks.update(fault.chunk(), |state| state.wanted += 1);
             let (side, window) =
                 (if running { employer } else { Location::Host }, fault.chunk().into());
-            Self { fault, side, repeat, attempts: 0, answer: Answer::Joined, window }
+            Self { fault, side, attempts: 0, answer: Answer::Joined, window }
         })
     }
 
@@ -154,11 +152,12 @@ impl Serving {
         tables.chunks.update(chunk, |state| state.busy = true);
         tables.progress.serving(fault.thread);
         // A scan must not flush a full pool in a few steps.
-        let share = tables
-            .device(side)
-            .map(|device| device.ledger.room().max(device.ledger.capacity() / 8));
+        let ledger = tables.device(side).map(|device| &device.ledger);
+        let share = ledger.map(|ledger| ledger.room().max(ledger.capacity() / 8));
+        let is_crowded = ledger.is_some_and(|ledger| ledger.room() == 0);
         let limit = read_ahead.min(share.unwrap_or(usize::MAX)).max(1);
-        Poll::Ready(Finding::Miss(Miss { chunk, allocation, side, access: fault.access, limit }))
+        let access = fault.access;
+        Poll::Ready(Finding::Miss(Miss { chunk, allocation, side, access, limit, is_crowded }))
     }
 
     /// Puts the fault in the queue, behind the loans of its chunk to `gpu`.
@@ -222,7 +221,7 @@ impl Serving {
             (place, Answer::InPlace)
         } else if tables.need(chunk, side) != Need::Eviction {
             (side, Answer::Fetched)
-        } else if self.repeat && returning {
+        } else if returning && tables.progress.is_losing(self.fault.thread) {
             (reachable, Answer::InPlace)
         } else {
             let guard = tables.device_mut(side).and_then(|device| device.guard.as_mut());

@@ -6,6 +6,7 @@
 
 mod adaptive;
 mod advisers;
+mod contest;
 mod fifo;
 mod isolated;
 mod sequential;
@@ -65,12 +66,14 @@ pub struct Miss {
     pub access: Access,
     /// The largest window that will be honoured.
     pub limit: usize,
+    /// Whether each chunk that comes evicts another.
+    pub(crate) is_crowded: bool,
 }
 
 impl Miss {
     /// The host's read of `chunk`, with all of `allocation` as the limit, for testing a policy.
     pub fn new(chunk: Chunk, allocation: Span) -> Self {
         let (side, access) = (Location::Host, Access::Read);
-        Self { chunk, allocation, side, access, limit: allocation.len() }
+        Self { chunk, allocation, side, access, limit: allocation.len(), is_crowded: false }
     }
 }

@@ -10,6 +10,13 @@ const SCANS: usize = 32;
 /// The window of a scan's third miss, and how much it grows with each one after that.
 const FIRST_WINDOW: usize = 4;
 const GROWTH: usize = 8;
+/// On a full device, a chunk that is not needed evicts one that may be. There a window is at most
+/// one part in this many of the scan so far, which bounds the waste when the scan ends.
+const CAUTION: usize = 4;
+/// In a small allocation, scattered misses often land beside earlier ones. So a scan is forgotten
+/// once there are newer ones for each this many chunks.
+const CHUNKS_PER_SCAN: usize = 16;
+const FEWEST_SCANS: usize = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Heading {
@@ -23,6 +30,8 @@ struct Scan {
     window: Span,
     /// Known from the second miss on.
     heading: Option<Heading>,
+    /// The chunks of all its windows.
+    covered: usize,
 }
 
 impl Scan {
@@ -41,11 +50,13 @@ impl Scan {
             // Two neighbouring misses happen by chance.
             None => 1,
             Some(known) if known != heading => return None,
+            Some(_) if miss.is_crowded => (self.covered / CAUTION).clamp(1, miss.limit),
             Some(_) if length == 1 => FIRST_WINDOW.min(miss.limit),
             Some(_) => (length * GROWTH).min(miss.limit),
         };
         let first = if heading == Heading::Up { end } else { start.before(length) };
-        Some(Self { window: Span::new(first, length), heading: Some(heading), ..self })
+        let (window, covered) = (Span::new(first, length), self.covered + length);
+        Some(Self { window, heading: Some(heading), covered, ..self })
     }
 }
 
@@ -56,14 +67,15 @@ pub(crate) struct Sequential(VecDeque<Scan>);
 impl ReadAheadPolicy for Sequential {
     fn window(&mut self, miss: &Miss) -> Span {
         let related = |scan: &Scan| scan.side == miss.side && scan.window.overlaps(miss.allocation);
-        let candidates = self.0.iter().enumerate().filter(|(_, scan)| related(scan));
+        let most = FEWEST_SCANS.max(miss.allocation.len() / CHUNKS_PER_SCAN);
+        let candidates = self.0.iter().enumerate().filter(|(_, scan)| related(scan)).take(most);
         let followed = candidates.filter_map(|(index, scan)| Some((index, scan.follow(miss)?)));
         let scan = match followed.max_by_key(|(_, scan)| scan.window.len()) {
             Some((index, scan)) => {
                 self.0.remove(index);
                 scan
             }
-            None => Scan { side: miss.side, window: miss.chunk.into(), heading: None },
+            None => Scan { side: miss.side, window: miss.chunk.into(), heading: None, covered: 1 },
         };
         self.0.truncate(SCANS - 1);
         self.0.push_front(scan);
@@ -97,6 +109,30 @@ mod tests {
     #[test]
     fn interleaved_scans_grow_separately() {
         assert_eq!(windows(&[0, 500, 1, 501, 2, 502, 8, 506]), [1, 1, 1, 1, 4, 4, 32, 32]);
+    }
+
+    #[test]
+    fn a_scan_on_a_full_device_risks_a_quarter_of_what_it_has_covered() {
+        let allocation = Span::new(Chunk::containing(1 << 40), 10_000);
+        let (mut policy, mut covered, mut last) = (Sequential::default(), 0, 0);
+        while covered < 400 {
+            let miss = Miss::new(allocation.start().after(covered), allocation);
+            last = policy.window(&Miss { limit: 40, is_crowded: true, ..miss }).len();
+            assert!(last <= (covered / 4).max(1));
+            covered += last;
+        }
+        assert_eq!(last, 40);
+    }
+
+    #[test]
+    fn random_misses_in_a_small_allocation_bring_little_extra() {
+        let allocation = Span::new(Chunk::containing(1 << 40), 48);
+        let (mut policy, mut random) = (Sequential::default(), fastrand::Rng::with_seed(1));
+        let mut window = |_| {
+            let miss = Miss::new(allocation.start().after(random.usize(..48)), allocation);
+            policy.window(&Miss { limit: 4, ..miss }).len()
+        };
+        assert!((0..1000).map(&mut window).sum::<usize>() < 1100);
     }
 
     #[test]

@@ -1,6 +1,5 @@
 """Moving and copying data beside the program."""
 
-import time
 from collections.abc import Iterable
 
 import numpy as np
@@ -11,14 +10,6 @@ from ._array import Array, memory_of
 from ._errors import Error, ErrorKind
 from ._location import Location, Places
 from ._operand import Operand
-
-
-def _wait_for_end(event: _native.Event) -> None:
-    """Waits in short sleeps, which a signal can interrupt as it cannot a native wait."""
-    _native.check_process()
-    start = time.monotonic()
-    while not event.is_finished():
-        time.sleep(min((time.monotonic() - start) / 64, 0.001))
 
 
 class BusyStreams:
@@ -38,7 +29,7 @@ class BusyStreams:
     def wait(self) -> None:
         """Waits for what they have queued so far, and leaves their failures unreported."""
         for event in [stream.record() for stream in self._streams.copy()]:
-            _wait_for_end(event)
+            event.sleep()
 
 
 class Event:
@@ -53,7 +44,7 @@ class Event:
 
     def wait(self) -> None:
         """Waits for the command to end, and raises its failure."""
-        _wait_for_end(self._native)
+        self._native.sleep()
         self._native.wait()
 
     def duration(self) -> float:
@@ -130,7 +121,7 @@ class Stream:
 
     def synchronize(self) -> None:
         """Waits for everything queued so far, and raises the first failure since the last call."""
-        _wait_for_end(self._native.record())
+        self._native.record().sleep()
         self._native.synchronize()
 
     def _queued(self, event: _native.Event) -> Event:

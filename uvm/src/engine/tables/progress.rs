@@ -2,8 +2,8 @@
 //!
 //! Mapping a chunk and waking its thread is not enough: an eviction, a prefetch or a launch can
 //! take the chunk away before the thread has run, and one instruction may need four chunks at once.
-//! The sign of that is a thread that faults on a chunk which it was given a moment ago. Such a thread
-//! no longer has to compete for a device's frames. If it keeps losing, it gets a *head start*:
+//! The sign of that is a thread that keeps faulting on chunks which it was given a moment ago. It
+//! then no longer has to compete for a device's frames. If it keeps losing, it gets a *head start*:
 //! prefetches, launches and loans wait briefly. That changes when things move, never what moves.
 
 use std::collections::{HashMap, VecDeque};
@@ -14,6 +14,7 @@ use crate::{Chunk, Span, ThreadId};
 
 /// The most chunks that one instruction can need.
 const CHUNKS_PER_TOUCH: usize = 4;
+const LOSING_REPEATS: u32 = 3;
 /// A thread earns a head start each time that it has repeated this many faults.
 const REPEATS_PER_HEAD_START: u32 = 4;
 const HEAD_START: Duration = Duration::from_millis(1);
@@ -57,6 +58,11 @@ impl Progress {
             history.chunks.push_front(fault.chunk());
         }
         repeat
+    }
+
+    /// Whether `thread` has repeated more faults in a row than a short loop would.
+    pub(crate) fn is_losing(&self, thread: ThreadId) -> bool {
+        self.threads.get(&thread).is_some_and(|history| history.repeats >= LOSING_REPEATS)
     }
 
     /// Notes that nothing could be done for a fault of `thread`, and says whether that has now
