@@ -5,12 +5,15 @@
 //! worked out without migrating anything.
 
 mod bfs;
-mod edges;
+mod edge_list;
 mod gpu;
+mod graph;
 mod halo;
 mod lines;
 mod links;
 mod list;
+mod listing;
+mod matrix_market;
 mod pagerank;
 mod pingpong;
 mod saxpy;
@@ -31,8 +34,8 @@ use uvm_runtime::internal::{Bytes, machine};
 use uvm_runtime::{DeviceKind, Runtime, Stream};
 
 pub use bfs::bfs;
-pub use edges::Graph;
 use gpu::Gpu;
+pub use graph::Graph;
 pub use halo::halo;
 pub use lines::lines;
 pub use list::list;
