@@ -14,9 +14,9 @@ use uvm_runtime::internal;
 use uvm_runtime::trace::{self, Caller};
 use uvm_runtime::{Access, Device, Loan, Region, Result};
 
+use crate::call;
 use crate::memory::Memory;
 use crate::runtime::access;
-use crate::{call, caller};
 
 type Answer = OnceLock<Result<Mutex<Option<Loan>>>>;
 
@@ -44,12 +44,12 @@ impl Lender {
 
 #[pymethods]
 impl Lender {
-    fn request(&self, py: Python<'_>, memory: &Memory, writable: bool) -> PyResult<Request> {
-        let answer = Arc::default();
-        let request =
-            ((memory.into(), access(writable)), caller::find(py)?, Arc::downgrade(&answer));
+    /// A trace names `owner` in place of a source line.
+    fn request(&self, memory: &Memory, writable: bool, owner: String) -> Request {
+        let (answer, caller) = (Arc::default(), Caller::Source { file: owner, line: 0 });
+        let request = ((memory.into(), access(writable)), caller, Arc::downgrade(&answer));
         self.0.send(request).expect("the threads outlast the sender");
-        Ok(Request(answer))
+        Request(answer)
     }
 }
 

@@ -1,7 +1,11 @@
 """Models whose weights are not simply one parameter for each layer, used once in each pass."""
 
 import copy
+import json
+import subprocess
+import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -116,3 +120,20 @@ def test_the_part_of_a_pipeline_that_loops_stays_on_the_device(device, bundle):
         # Only requests that were under way when the loop began can still arrive.
         assert moved(offloaded, lambda: [parts[1](x) for _ in range(5)]) <= 4 * MIB
         parts[2](x)
+
+
+def test_a_trace_names_the_weights_and_gives_advice_for_a_model(run, tmp_path):
+    run("""
+        import os
+        os.environ["UVM_TRACE"] = "trace.jsonl"
+        import torch, uvm.torch
+        model = torch.nn.Sequential(*(torch.nn.Linear(1024, 1024, False) for _ in range(6)))
+        uvm.torch.offload(model, "12M", device="cpu")
+        for _ in range(4):
+            model(torch.ones(1024))
+    """)
+    command = [Path(sys.executable).parent / "uvm", "report", "--json", tmp_path / "trace.jsonl"]
+    report = json.loads(subprocess.check_output(command))
+    copying = {line["source"] for line in report["lines"] if line["bytes_to_device"]}
+    assert copying == {f"{layer}.weight" for layer in range(6)}
+    assert 'offload(model, "24M")' in report["findings"][0]["advice"]

@@ -64,8 +64,8 @@ pub(super) fn sweep(bench: &mut Bench) -> Result<Vec<Row>> {
     Ok(vec![row])
 }
 
-/// The misses of a pool that always evicts what is needed last.
-pub(super) fn fewest_misses(touches: &[usize], pool: usize) -> usize {
+/// The misses of a pool that always evicts what is needed last, which is Belady's optimum.
+pub fn fewest_misses<T: Eq + std::hash::Hash>(touches: &[T], pool: usize) -> usize {
     let mut upcoming = std::collections::HashMap::new();
     let mut next_use = vec![0; touches.len()];
     for (time, chunk) in touches.iter().enumerate().rev() {

@@ -22,6 +22,7 @@ use uvm_runtime::internal::{self, Bytes};
 use uvm_runtime::{CHUNK_SIZE, DeviceKind, GIB};
 
 use self::data::Data;
+pub use self::eviction::fewest_misses;
 use self::rig::Rig;
 pub use self::row::{Row, Target};
 

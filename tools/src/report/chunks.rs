@@ -18,6 +18,8 @@ pub(super) type Turn = u64;
 pub(super) const ONGOING: Turn = Turn::MAX;
 /// The moves of one chunk that make a ping-pong: there, back, there, back and there again.
 pub(super) const ENOUGH_MOVES: u32 = 5;
+/// About the nanoseconds in which a GPU reads a chunk over the fastest links. A trace cannot tell.
+const LINK_TIME: u64 = 40_000;
 
 /// A reason why a copy was avoidable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +34,10 @@ pub(super) enum Waste {
     Unchanged,
     /// It was prefetched, and went away unused.
     Unused(Place),
+    /// One GPU launch had it brought, and only read it.
+    Once(Place),
+    /// Advice had a GPU reach it on the host again, though the host had not used it meanwhile.
+    InPlace(Place),
 }
 
 #[derive(Debug, Default)]
@@ -41,6 +47,8 @@ pub(super) struct Tally {
     pub(super) time: u64,
     /// The part of `time` that each line lost.
     pub(super) sources: BTreeMap<SourceId, u64>,
+    /// The part of that which was the stalls of faults.
+    pub(super) stalls: BTreeMap<SourceId, u64>,
 }
 
 impl Tally {
@@ -48,10 +56,8 @@ impl Tally {
         self.chunks += more.chunks;
         self.faults += more.faults;
         self.time = self.time.saturating_add(more.time);
-        for (source, time) in more.sources {
-            let lost = self.sources.entry(source).or_default();
-            *lost = lost.saturating_add(time);
-        }
+        more.sources.into_iter().for_each(|(source, time)| add(&mut self.sources, source, time));
+        more.stalls.into_iter().for_each(|(source, time)| add(&mut self.stalls, source, time));
     }
 
     fn copy(&mut self, time: u64, source: Option<SourceId>) {
@@ -61,10 +67,13 @@ impl Tally {
 
     fn lose(&mut self, time: u64, source: Option<SourceId>) {
         self.time = self.time.saturating_add(time);
-        if let Some(lost) = source.map(|source| self.sources.entry(source).or_default()) {
-            *lost = lost.saturating_add(time);
-        }
+        source.inspect(|&source| add(&mut self.sources, source, time));
     }
+}
+
+fn add(times: &mut BTreeMap<SourceId, u64>, source: SourceId, time: u64) {
+    let sum = times.entry(source).or_default();
+    *sum = sum.saturating_add(time);
 }
 
 /// What findings are made from.
@@ -79,6 +88,14 @@ pub(super) struct Evidence {
     pub(super) host_writes: u64,
     /// Whether any chunk was duplicated, which shows read-mostly advice.
     pub(super) read_mostly: bool,
+    /// Chunks that came to a device, other than after an eviction from it.
+    pub(super) arrivals: u64,
+    /// The chunks that launches named, and those that a device's later run found there again.
+    pub(super) uses: u64,
+    /// The most launches in a row that reached one chunk in place by advice.
+    pub(super) most_in_place: u32,
+    /// The line of the first launch that faulted on it.
+    pub(super) first_launch: Option<SourceId>,
 }
 
 impl Evidence {
@@ -90,6 +107,16 @@ impl Evidence {
         self.changed += other.changed;
         self.host_writes += other.host_writes;
         self.read_mostly |= other.read_mostly;
+        self.arrivals += other.arrivals;
+        self.uses = self.uses.saturating_add(other.uses);
+        self.most_in_place = self.most_in_place.max(other.most_in_place);
+        self.first_launch = self.first_launch.or(other.first_launch);
+    }
+
+    /// Chunks that came back to a device that had evicted them.
+    pub(super) fn returns(&self) -> u64 {
+        let returns = self.tallies.iter().filter(|(waste, _)| matches!(waste, Waste::Return(_)));
+        returns.map(|(_, tally)| tally.chunks).sum()
     }
 
     fn tally(&mut self, waste: Waste) -> &mut Tally {
@@ -123,6 +150,8 @@ struct Visit {
     sample: Option<u32>,
     /// If a prefetch brought it, what that took and who asked.
     prefetch: Option<(u64, Option<SourceId>)>,
+    /// If a GPU launch brought it, that launch's line.
+    launch: Option<SourceId>,
 }
 
 #[derive(Debug, Default)]
@@ -133,6 +162,8 @@ struct Chunk {
     evicted: Option<(Place, u64)>,
     moves: u32,
     moved_by_fault: bool,
+    /// The launches that have reached it in place by advice, since the host last used it.
+    in_place: u32,
     /// If a fault brought it, what the stalls of those that joined in count towards.
     blame: Blame,
 }
@@ -143,6 +174,8 @@ pub(super) struct Chunks {
     chunks: HashMap<u64, Chunk>,
     /// When each device could last have used each address.
     used: BTreeMap<Place, RangeMap<u64, Turn>>,
+    /// When each address was last named to a device.
+    named: RangeMap<u64, Turn>,
     /// When any device was last known to write each address.
     written: RangeMap<u64, Turn>,
     /// By request, the chunks that a fault has copied. Its own record comes after theirs.
@@ -186,8 +219,35 @@ impl Chunks {
         }
     }
 
-    pub(super) fn fault(&mut self, fault: &Fault, source: SourceId, turn: Turn) {
+    /// A launch or a loan has named `addresses`, which are not none.
+    pub(super) fn name(&mut self, addresses: Range<u64>, turn: Turn) {
+        let chunks = addresses.start - addresses.start % CHUNK..addresses.end;
+        let count = (chunks.end - chunks.start).div_ceil(CHUNK);
+        self.evidence.uses = self.evidence.uses.saturating_add(count);
+        self.named.insert(chunks, turn);
+    }
+
+    /// Advice has had `device` reach the chunk at `address` on the host, for the line `source`.
+    pub(super) fn reach(&mut self, address: u64, device: Place, source: Option<SourceId>) {
+        let chunk = self.chunks.entry(address).or_default();
+        chunk.in_place = chunk.in_place.saturating_add(1);
+        self.evidence.most_in_place = self.evidence.most_in_place.max(chunk.in_place);
+        if chunk.in_place > 1 {
+            self.tally(address, Waste::InPlace(device)).copy(LINK_TIME, source);
+        }
+    }
+
+    /// `launch` is the line of the kernel that took the fault, if one did.
+    pub(super) fn fault(
+        &mut self,
+        fault: &Fault,
+        (source, launch): (SourceId, Option<SourceId>),
+        turn: Turn,
+    ) {
         let address = fault.address - fault.address % CHUNK;
+        self.evidence.first_launch = self.evidence.first_launch.or(launch);
+        let is_reuse = fault.side != Place::HOST && fault.answer == Answer::Remapped;
+        self.evidence.uses = self.evidence.uses.saturating_add(is_reuse.into());
         self.expose(fault.side, fault.window.0..fault.window.1, false, turn);
         if fault.write && self.written.get(&address) != Some(&ONGOING) {
             self.expose(fault.side, address..address.saturating_add(CHUNK), true, turn);
@@ -195,7 +255,8 @@ impl Chunks {
         let brought = self.brought.remove(&fault.request).unwrap_or_default();
         self.blame_stall(&brought, fault.stall, source);
 
-        let Some(chunk) = self.chunks.get(&address) else { return };
+        let Some(chunk) = self.chunks.get_mut(&address) else { return };
+        chunk.in_place = 0;
         let rewrites = fault.write && fault.side == Place::HOST && chunk.moves > 0;
         self.evidence.host_writes += u64::from(rewrites);
         let blame = match fault.answer {
@@ -207,12 +268,19 @@ impl Chunks {
     }
 
     pub(super) fn populate(&mut self, address: u64, to: Place) {
+        self.evidence.arrivals += u64::from(to != Place::HOST);
         let places = Places::default().with(to, true);
         self.chunks.insert(address, Chunk { places, ..Chunk::default() });
     }
 
-    /// `source` is the line of the request, unless that is a fault.
-    pub(super) fn migrate(&mut self, migration: &Migration, source: Option<SourceId>, turn: Turn) {
+    /// `source` is the line of the request, unless that is a fault. `launch` is that of the GPU launch
+    /// that made the request, if one did.
+    pub(super) fn migrate(
+        &mut self,
+        migration: &Migration,
+        [source, launch]: [Option<SourceId>; 2],
+        turn: Turn,
+    ) {
         let Migration { address, from, to, cause, duration, sample, .. } = *migration;
         self.evidence.read_mostly |= migration.duplicate;
         if !migration.duplicate {
@@ -226,7 +294,7 @@ impl Chunks {
         }
         if to != Place::HOST {
             let prefetch = (cause == Cause::Prefetch).then_some((duration, source));
-            chunk.visit = Some(Visit { device: to, since: turn, sample, prefetch });
+            chunk.visit = Some(Visit { device: to, since: turn, sample, prefetch, launch });
         }
 
         let by_fault = cause == Cause::Fault;
@@ -234,6 +302,7 @@ impl Chunks {
         let wastes = if eviction.is_some() {
             [Some(Waste::Return(to)), None]
         } else {
+            self.evidence.arrivals += u64::from(to != Place::HOST);
             chunk.moves = chunk.moves.saturating_add(1);
             let unplanned = std::mem::replace(&mut chunk.moved_by_fault, by_fault) || by_fault;
             let bounce = unplanned && chunk.moves > 2;
@@ -297,6 +366,7 @@ impl Chunks {
                 let tally = self.tally(address, waste);
                 tally.faults += u64::from(is_first);
                 tally.lose(share, Some(source));
+                add(&mut tally.stalls, source, share);
             }
         }
     }
@@ -319,6 +389,10 @@ impl Chunks {
             self.evidence.changed += 1;
         } else {
             self.tally(address, Waste::Unchanged).copy(duration, source);
+            let is_named_again = self.named.get(&address).is_some_and(|&turn| turn > visit.since);
+            if visit.launch.is_some() && !is_named_again {
+                self.tally(address, Waste::Once(from)).copy(duration, visit.launch);
+            }
         }
     }
 

@@ -1,15 +1,27 @@
 //! Turning a buffer's avoidable copies into findings, each with the call that would fix it.
 
+use std::collections::BTreeMap;
+
 use uvm_runtime::internal::trace::record::Place;
 
 use super::chunks::{ENOUGH_MOVES, Evidence, Tally, Waste};
 use super::model::{Buffer, CHUNK, Finding};
 use super::replay::Pool;
-use super::symbols::{Language, Sources, UNKNOWN};
+use super::symbols::{Language, SourceId, Sources, UNKNOWN};
 use super::text::{count, size};
 
 /// Fewer avoidable copies than this are not worth changing a program for.
 const ENOUGH_CHUNKS: u64 = 4;
+
+/// What the other buffers of a runtime did on its devices. The counts are as in [`Evidence`].
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Rivals {
+    pub(super) arrivals: u64,
+    pub(super) returns: u64,
+    pub(super) uses: u64,
+    /// In bytes.
+    pub(super) largest: u64,
+}
 
 /// All that is known of one buffer.
 pub(super) struct Case<'a> {
@@ -19,6 +31,7 @@ pub(super) struct Case<'a> {
     pub(super) language: Language,
     /// The devices of its runtime.
     pub(super) pools: &'a [Pool],
+    pub(super) rivals: Rivals,
     pub(super) sources: &'a Sources,
 }
 
@@ -37,6 +50,12 @@ impl Case<'_> {
                 Waste::Return(device) => ("capacity-thrash", self.thrash(device, tally)),
                 Waste::Unchanged if read_only => ("read-only-copied-back", self.read_only(tally)),
                 Waste::Unused(device) => ("wasted-prefetch", self.wasted(device, tally)),
+                Waste::Once(device) if self.is_mostly_read_once(tally) => {
+                    ("moved-to-read-once", self.read_once(device, tally))
+                }
+                Waste::InPlace(device) if self.is_worth_moving(device) => {
+                    ("reused-in-place", self.reused_in_place(device, tally))
+                }
                 Waste::Demand(to) => {
                     // A prefetch would only bring forward copies that should not be made at all.
                     if enough(Waste::Return(to)).is_some() || (read_only && to == Place::HOST) {
@@ -54,9 +73,79 @@ impl Case<'_> {
                 source: self.source(tally),
                 evidence,
                 advice,
+                edit: self.line_to_edit(waste, tally),
+                process: 0,
             })
         };
         tallies.iter().filter_map(finding).collect()
+    }
+
+    fn line_to_edit(&self, waste: Waste, tally: &Tally) -> Option<String> {
+        let line = match waste {
+            Waste::Unused(_) | Waste::Demand(Place::HOST) => self.source(tally)?,
+            Waste::Demand(_) => self.sources[self.evidence.first_launch?].label.clone(),
+            Waste::Return(device) if !self.is_worth_preferring(device) => return None,
+            _ => self.buffer.source.clone(),
+        };
+        (line != UNKNOWN).then_some(line)
+    }
+
+    /// Whether preferring `device` for this buffer would save copies. It does only if the others are
+    /// passing through. Otherwise they would be evicted and brought back in its place.
+    fn is_worth_preferring(&self, device: Place) -> bool {
+        let Rivals { arrivals, returns, uses, largest } = self.rivals;
+        let (capacity, bytes) = (self.pool(device).capacity, self.buffer.bytes);
+        let own = self.evidence.returns();
+        let are_passing = arrivals >= capacity / CHUNK + own && returns <= own / 4;
+        let need_the_room =
+            uses > arrivals + arrivals / 2 && largest.saturating_add(bytes) > capacity;
+        // Read-mostly advice would override a preference.
+        bytes <= capacity / 2 && are_passing && !need_the_room && !self.evidence.read_mostly
+    }
+
+    fn is_mostly_read_once(&self, tally: &Tally) -> bool {
+        4 * tally.chunks >= 3 * (self.evidence.arrivals + self.evidence.returns())
+    }
+
+    fn is_worth_moving(&self, device: Place) -> bool {
+        let Pool { capacity, most_wanted, .. } = self.pool(device);
+        let fits = self.buffer.bytes.saturating_add(most_wanted * CHUNK) <= capacity;
+        // Moving it costs a copy each way.
+        fits && self.evidence.most_in_place > 3
+    }
+
+    fn read_once(&self, device: Place, tally: &Tally) -> (String, String) {
+        let evidence = format!(
+            "{} was copied to {} for one launch that only read it, and then copied back.",
+            copied(tally),
+            name(device)
+        );
+        let ([_, c, _], number) = (spellings(device), device.0);
+        let call = self.call(
+            &format!("rt.advise(&{{}}, Advice::AccessedBy({number}))"),
+            &format!("uvm_advise(rt, {{}}, size, UVM_ADVICE_ACCESSED_BY, {c})"),
+            &format!("rt.advise({{}}, uvm.Advice.ACCESSED_BY, {number})"),
+        );
+        let advice = format!(
+            "If the kernel reads each byte only once, call {call}, so that it reads them on the host."
+        );
+        (evidence, advice)
+    }
+
+    fn reused_in_place(&self, device: Place, tally: &Tally) -> (String, String) {
+        let evidence = format!(
+            "Advice kept it on the host for {} launches in a row, though {} has room for it. They \
+             may have read {} over the link again. The time is an estimate.",
+            self.evidence.most_in_place,
+            name(device),
+            copied(tally)
+        );
+        let call = self.prefetch(device, "");
+        let advice = format!(
+            "Remove its accessed-by advice or its preference for the host, or queue {call} before \
+             those launches."
+        );
+        (evidence, advice)
     }
 
     fn ping_pong(&self, tally: &Tally) -> (String, String) {
@@ -98,12 +187,20 @@ impl Case<'_> {
             size(needed)
         );
         let mib = needed >> 20;
+        // `uvm.torch.offload` names its memory so.
+        if self.language == Language::Python && self.buffer.name.ends_with(" weights") {
+            let advice = format!(
+                "Each pass copies what does not fit, whatever its size. So put more sequences in a \
+                 batch, or convert the model to a smaller dtype before offloading it. With \
+                 `offload(model, \"{mib}M\")` nothing is copied again."
+            );
+            return (evidence, advice);
+        }
         let call = match self.language {
             Language::Rust => format!("`{}_device({mib} * MIB)` or ", self.pool(device).builder()),
             Language::C | Language::Python => String::new(),
         };
-        // Read-mostly advice would override a preference.
-        let otherwise = if self.buffer.bytes <= capacity / 2 && !self.evidence.read_mostly {
+        let otherwise = if self.is_worth_preferring(device) {
             let [rust, c, python] = spellings(device);
             let call = self.call(
                 &format!("rt.advise(&{{}}, Advice::PreferredLocation({rust}))"),
@@ -182,9 +279,13 @@ impl Case<'_> {
         index.and_then(|index| self.pools.get(index)).copied().unwrap_or_default()
     }
 
+    /// The line whose faults waited longest, or if none did, whose copies took longest.
     fn source(&self, tally: &Tally) -> Option<String> {
-        let known =
-            tally.sources.iter().filter(|&(&source, _)| self.sources[source].label != UNKNOWN);
+        self.worst(if tally.stalls.is_empty() { &tally.sources } else { &tally.stalls })
+    }
+
+    fn worst(&self, times: &BTreeMap<SourceId, u64>) -> Option<String> {
+        let known = times.iter().filter(|&(&source, _)| self.sources[source].label != UNKNOWN);
         known.max_by_key(|&(_, time)| time).map(|(&source, _)| self.sources[source].label.clone())
     }
 

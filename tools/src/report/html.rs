@@ -13,6 +13,7 @@ use super::model::{CHUNK, Report};
 use super::text;
 use super::timeline::{Change, Timeline};
 
+const MOST_PLOTS: usize = 8;
 const MOST_ROWS: usize = 2048;
 const MOST_CHANGES: usize = 200_000;
 const MOST_FAULTS: usize = 30_000;
@@ -22,21 +23,41 @@ const MOST_POOLS: usize = 6;
 const MOST_STEPS: usize = 8000;
 const MOST_TABLE_ROWS: usize = 100;
 
-pub(super) fn write(report: &Report, timeline: &Timeline, out: &mut impl Write) -> io::Result<()> {
+pub(super) fn write(
+    report: &Report,
+    timelines: &[Timeline],
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let mut plotted: Vec<_> = report.processes.iter().zip(timelines).enumerate().collect();
+    plotted.sort_by_key(|(_, (process, _))| process.paging.rank());
+    plotted.truncate(MOST_PLOTS);
+    let plots = plotted.iter().map(|&(index, (process, timeline))| {
+        let mut plot = plot(timeline, process.duration_ns, plotted.len());
+        plot["process"] = json!(index);
+        plot["pid"] = json!(process.pid);
+        plot
+    });
+    let headroom = text::headroom(report).zip(&report.headroom).take(MOST_PLOTS);
     let data = json!({
         "program": report.program,
-        "pid": report.pid,
-        "duration": micros(report.duration_ns),
+        "run": format!("{}, {}", text::who(report), text::time(report.duration_ns)),
         "warnings": report.warnings,
         "totals": text::totals(report),
+        "headroom": headroom.collect::<Vec<_>>(),
         "findings": report.findings[..report.findings.len().min(MOST_TABLE_ROWS)],
         "tables": text::tables(report, MOST_TABLE_ROWS),
-        "plot": plot(timeline, report.duration_ns),
+        "plots": plots.collect::<Vec<_>>(),
     });
     // Without a `<`, no name can end the element that holds the data.
     let data = data.to_string().replace('<', r"\u003c");
-    let (style, script) = (include_str!("page.css"), include_str!("page.js"));
-    write!(out, include_str!("page.html"), style = style, data = data, script = script)
+    let style = include_str!("page/style.css");
+    let script = concat!(
+        include_str!("page/text.js"),
+        include_str!("page/plot.js"),
+        include_str!("page/describe.js"),
+        include_str!("page/controls.js"),
+    );
+    write!(out, include_str!("page/frame.html"), style = style, data = data, script = script)
 }
 
 /// Names that the plot refers to by number.
@@ -57,7 +78,10 @@ impl<'a> Names<'a> {
 }
 
 /// Times are in microseconds. Only addresses that were ever used have a row, in their order.
-fn plot(timeline: &Timeline, duration: u64) -> Value {
+/// The page has that many `plots`, which share its room.
+fn plot(timeline: &Timeline, duration: u64, plots: usize) -> Value {
+    let [most_changes, most_faults, most_requests, most_steps] =
+        [MOST_CHANGES, MOST_FAULTS, MOST_REQUESTS, MOST_STEPS].map(|most| most / plots);
     let used: BTreeSet<u64> = timeline.changes.iter().map(|change| change.address).collect();
     let stride = used.len().div_ceil(MOST_ROWS).max(1);
     let rows: Vec<u64> = used.into_iter().step_by(stride).collect();
@@ -79,9 +103,9 @@ fn plot(timeline: &Timeline, duration: u64) -> Value {
         json!([start, stall, row, it.side, write, it.thread, buffer, source, it.evictions])
     };
     let faults: Vec<Value> =
-        thin(&timeline.faults, MOST_FAULTS, |it| it.stall).map(fault).collect();
+        thin(&timeline.faults, most_faults, |it| it.stall).map(fault).collect();
     let mut requests = Vec::new();
-    for it in thin(&timeline.requests, MOST_REQUESTS, |it| it.end - it.start) {
+    for it in thin(&timeline.requests, most_requests, |it| it.end - it.start) {
         let name = names.number(it.name.as_deref().unwrap_or(it.kind));
         let source = names.number(&timeline.sources[it.source.0 as usize]);
         let is_kernel = u8::from(it.name.is_some());
@@ -93,18 +117,19 @@ fn plot(timeline: &Timeline, duration: u64) -> Value {
     pools.truncate(MOST_POOLS);
     pools.sort_by_key(|pool| pool.place);
     let pools = pools.into_iter().map(|pool| {
-        let steps = thin(&pool.steps, MOST_STEPS, |&(_, chunks)| chunks).chain(pool.steps.last());
+        let steps = thin(&pool.steps, most_steps, |&(_, chunks)| chunks).chain(pool.steps.last());
         let steps: Vec<_> = steps.map(|&(time, chunks)| (micros(time), chunks * CHUNK)).collect();
         json!({ "name": pool.name, "place": pool.place, "capacity": pool.capacity, "steps": steps })
     });
 
     let thinned = stride > 1
-        || timeline.changes.len() > MOST_CHANGES
-        || timeline.faults.len() > MOST_FAULTS
-        || timeline.requests.len() > MOST_REQUESTS;
+        || timeline.changes.len() > most_changes
+        || timeline.faults.len() > most_faults
+        || timeline.requests.len() > most_requests;
     json!({
         "addresses": rows.iter().map(|address| format!("{address:#x}")).collect::<Vec<_>>(),
-        "rows": histories(&timeline.changes, &rows, duration),
+        "rows": histories(&timeline.changes, &rows, duration, most_changes),
+        "duration": micros(duration),
         "labels": labels,
         "faults": faults,
         "requests": requests,
@@ -114,10 +139,10 @@ fn plot(timeline: &Timeline, duration: u64) -> Value {
     })
 }
 
-/// For each of `rows`, the times at which its places changed and what they became. If there are too
-/// many, only the last of each tick is kept.
-fn histories(changes: &[Change], rows: &[u64], duration: u64) -> Vec<Vec<(u64, u16)>> {
-    let ticks = if changes.len() > MOST_CHANGES { MOST_CHANGES / rows.len() } else { usize::MAX };
+/// For each of `rows`, the times at which its places changed and what they became. If there are more
+/// than `most`, only the last of each tick is kept.
+fn histories(changes: &[Change], rows: &[u64], duration: u64, most: usize) -> Vec<Vec<(u64, u16)>> {
+    let ticks = if changes.len() > most { most / rows.len() } else { usize::MAX };
     let tick = micros(duration) / ticks as u64 + 1;
     let mut histories = vec![Vec::<(u64, u16)>::new(); rows.len()];
     for change in changes {

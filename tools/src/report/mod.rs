@@ -2,11 +2,14 @@
 //!
 //! The trace is [read](read) once. [`replay`] follows each buffer and request through it,
 //! [`chunks`] says why each copy was avoidable, and [`findings`] turns that into advice. The
-//! result is a [`Report`], which the other modules only present.
+//! result is a [`Report`]. [`job`] adds up those of several processes, and the other modules only
+//! present it.
 
 mod chunks;
+mod demand;
 mod findings;
 mod html;
+mod job;
 mod model;
 mod perfetto;
 mod read;
@@ -16,6 +19,7 @@ mod text;
 mod timeline;
 mod unwind;
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
@@ -33,9 +37,9 @@ use crate::output;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
-    /// A trace from `uvm trace` or UVM_TRACE; - is standard input
-    #[arg(default_value = "uvm-trace.jsonl")]
-    file: PathBuf,
+    /// A trace from `uvm trace` or UVM_TRACE, or one from each process of a job; - is standard input
+    #[arg(value_name = "FILE", default_value = "uvm-trace.jsonl")]
+    files: Vec<PathBuf>,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -49,13 +53,15 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     args.check()?;
-    let (report, timeline) = analyse(&args.file, args.outputs().next().is_some())?;
+    let analyses = args.files.iter().map(|file| analyse(file, args.outputs().next().is_some()));
+    let (reports, timelines): (Vec<_>, Vec<_>) = analyses.collect::<Result<_>>()?;
+    let report = job::merge(reports);
     text::warnings(&report).for_each(internal::warn);
     if let Some(path) = &args.html {
-        save(path, |out| html::write(&report, &timeline, out))?;
+        save(path, |out| html::write(&report, &timelines, out))?;
     }
     if let Some(path) = &args.perfetto {
-        save(path, |out| perfetto::write(&report, &timeline, out))?;
+        save(path, |out| perfetto::write(&report, &timelines, out))?;
     }
     if args.json {
         output::json(&report)?;
@@ -72,10 +78,18 @@ impl Args {
 
     /// Refuses outputs that would overwrite the trace or each other.
     fn check(&self) -> Result<()> {
-        let trace = if is_standard(&self.file) { Path::new("/dev/stdin") } else { &self.file };
+        let stdin = Path::new("/dev/stdin");
+        let traces: Vec<&Path> =
+            self.files.iter().map(|it| if is_standard(it) { stdin } else { it }).collect();
+        let mut seen = HashSet::new();
+        if let Some(twice) =
+            traces.iter().find(|trace| identity(trace).is_some_and(|it| !seen.insert(it)))
+        {
+            bail!("{} is given twice, and would count twice", twice.display());
+        }
         let written = |out| identity(if is_standard(out) { Path::new("/dev/stdout") } else { out });
         for out in self.outputs() {
-            if trace.is_file() && written(out) == identity(trace) {
+            if traces.iter().any(|trace| trace.is_file() && written(out) == identity(trace)) {
                 bail!("{} is the trace itself: write the report to another file", out.display());
             }
             if self.json && is_standard(out) {

@@ -8,6 +8,7 @@ use serde::Serialize;
 use uvm_runtime::internal::trace::record::{Answer, Fault, Place};
 
 pub(super) const CHUNK: u64 = uvm_runtime::CHUNK_SIZE as u64;
+pub(super) const LONGEST_STALLS: usize = 10;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
@@ -19,6 +20,8 @@ pub(super) struct Report {
     pub(super) warnings: Vec<String>,
     pub(super) totals: Totals,
     pub(super) stalls: Stalls,
+    pub(super) processes: Vec<Process>,
+    pub(super) headroom: Vec<Headroom>,
     pub(super) findings: Vec<Finding>,
     pub(super) buffers: Vec<Buffer>,
     pub(super) kernels: Vec<Kernel>,
@@ -26,8 +29,49 @@ pub(super) struct Report {
     pub(super) longest_stalls: Vec<Stall>,
 }
 
+impl Report {
+    /// Puts the dearest first in each list.
+    pub(super) fn rank(&mut self) {
+        self.findings.sort_by_key(|finding| Reverse(finding.time_lost_ns));
+        self.buffers.sort_by_key(|row| row.paging.rank());
+        self.kernels.sort_by_key(|row| (row.paging.rank(), Reverse(row.duration_ns)));
+        self.lines.sort_by_key(|row| row.paging.rank());
+        self.longest_stalls.sort_by_key(|stall| Reverse(stall.stall_ns));
+    }
+}
+
+/// One trace's share of a report.
+#[derive(Debug, Serialize)]
+pub(super) struct Process {
+    pub(super) program: String,
+    pub(super) pid: u32,
+    pub(super) duration_ns: u64,
+    #[serde(flatten)]
+    pub(super) paging: Paging,
+}
+
+/// What better eviction could save on one device.
+#[derive(Debug, Serialize)]
+pub(super) struct Headroom {
+    /// Its place in [`Report::processes`].
+    pub(super) process: usize,
+    pub(super) device: String,
+    pub(super) capacity: u64,
+    pub(super) bytes_to_device: u64,
+    /// No policy could have brought in less.
+    pub(super) least_bytes: u64,
+    /// Empty unless every launch names its ranges.
+    pub(super) curve: Vec<Point>,
+}
+
+#[derive(Debug, Serialize)]
+pub(super) struct Point {
+    pub(super) capacity: u64,
+    pub(super) least_bytes: u64,
+}
+
 /// As [`uvm_runtime::Counters`], over all the runtimes.
-#[derive(Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize)]
 pub(super) struct Totals {
     pub(super) faults: u64,
     pub(super) device_faults: u64,
@@ -54,6 +98,23 @@ impl Totals {
     }
 }
 
+impl AddAssign for Totals {
+    fn add_assign(&mut self, more: Self) {
+        self.faults += more.faults;
+        self.device_faults += more.device_faults;
+        self.remap_faults += more.remap_faults;
+        self.in_place_faults += more.in_place_faults;
+        self.thrash_faults += more.thrash_faults;
+        self.migrations += more.migrations;
+        self.bytes_to_device += more.bytes_to_device;
+        self.bytes_between_devices += more.bytes_between_devices;
+        self.bytes_to_host += more.bytes_to_host;
+        self.evictions += more.evictions;
+        self.peak_device_bytes = self.peak_device_bytes.max(more.peak_device_bytes);
+        self.bytes_in_place = self.bytes_in_place.saturating_add(more.bytes_in_place);
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub(super) struct Stalls {
     pub(super) total_ns: u64,
@@ -61,6 +122,8 @@ pub(super) struct Stalls {
     pub(super) p90_ns: u64,
     pub(super) p99_ns: u64,
     pub(super) max_ns: u64,
+    #[serde(skip)]
+    pub(super) all_ns: Vec<u64>,
 }
 
 impl Stalls {
@@ -70,7 +133,7 @@ impl Stalls {
         let [p50_ns, p90_ns, p99_ns, max_ns] =
             [50, 90, 99, 100].map(|percent| stalls.get(rank(percent)).copied().unwrap_or(0));
         let total_ns = stalls.iter().copied().fold(0, u64::saturating_add);
-        Self { total_ns, p50_ns, p90_ns, p99_ns, max_ns }
+        Self { total_ns, p50_ns, p90_ns, p99_ns, max_ns, all_ns: stalls }
     }
 }
 
@@ -85,6 +148,10 @@ pub(super) struct Finding {
     pub(super) source: Option<String>,
     pub(super) evidence: String,
     pub(super) advice: String,
+    /// The source line at which to follow the advice.
+    pub(super) edit: Option<String>,
+    /// The place in [`Report::processes`] of the one that lost most.
+    pub(super) process: usize,
 }
 
 /// What a buffer, a kernel or a source line cost.
@@ -161,6 +228,8 @@ pub(super) struct Line {
 
 #[derive(Debug, Serialize)]
 pub(super) struct Stall {
+    /// Its place in [`Report::processes`].
+    pub(super) process: usize,
     pub(super) stall_ns: u64,
     pub(super) time_ns: u64,
     pub(super) thread: u32,

@@ -10,26 +10,43 @@ use super::timeline::Timeline;
 
 /// The format calls its groups of tracks processes.
 const GROUPS: [&str; 4] = ["Kernels and requests", "Faults", "Copies", "Pools"];
-const REQUESTS: u32 = 1;
-const FAULTS: u32 = 2;
-const COPIES: u32 = 3;
-const POOLS: u32 = 4;
 
-pub(super) fn write(report: &Report, timeline: &Timeline, out: &mut impl Write) -> io::Result<()> {
+pub(super) fn write(
+    report: &Report,
+    timelines: &[Timeline],
+    out: &mut impl Write,
+) -> io::Result<()> {
     write!(out, r#"{{"otherData":{},"traceEvents":["#, json!({ "program": report.program }))?;
     let mut separator = "\n";
     let mut event = |event: Value| {
         out.write_all(std::mem::replace(&mut separator, ",\n").as_bytes())?;
         serde_json::to_writer(&mut *out, &event).map_err(io::Error::from)
     };
-    let source = |id: super::symbols::SourceId| &timeline.sources[id.0 as usize];
-
-    for (name, pid) in GROUPS.into_iter().zip(REQUESTS..) {
-        event(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": name } }))?;
+    for (index, (process, timeline)) in report.processes.iter().zip(timelines).enumerate() {
+        let groups = std::array::from_fn(|group| index * GROUPS.len() + group + 1);
+        let of = if timelines.len() > 1 {
+            format!(" of process {}", process.pid)
+        } else {
+            String::new()
+        };
+        for (name, pid) in GROUPS.into_iter().zip(groups) {
+            let args = json!({ "name": format!("{name}{of}") });
+            event(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": args }))?;
+        }
+        events(timeline, groups, &mut event)?;
     }
+    writeln!(out, "\n]}}")
+}
+
+fn events(
+    timeline: &Timeline,
+    [requests, faults, copies, pools]: [usize; GROUPS.len()],
+    mut event: impl FnMut(Value) -> io::Result<()>,
+) -> io::Result<()> {
+    let source = |id: super::symbols::SourceId| &timeline.sources[id.0 as usize];
     for it in &timeline.requests {
         event(json!({
-            "ph": "X", "pid": REQUESTS, "tid": it.thread, "cat": it.kind,
+            "ph": "X", "pid": requests, "tid": it.thread, "cat": it.kind,
             "name": it.name.as_deref().unwrap_or(it.kind),
             "ts": micros(it.start), "dur": micros(it.end - it.start),
             "args": { "source": source(it.source) },
@@ -44,7 +61,7 @@ pub(super) fn write(report: &Report, timeline: &Timeline, out: &mut impl Write) 
         let end = it.start.saturating_add(it.stall).max(start);
         *free_from = end.saturating_add(1);
         event(json!({
-            "ph": "X", "pid": FAULTS, "tid": it.thread, "cat": "fault",
+            "ph": "X", "pid": faults, "tid": it.thread, "cat": "fault",
             "name": timeline.allocations[it.allocation].name,
             "ts": micros(start), "dur": micros(end - start),
             "args": {
@@ -58,7 +75,7 @@ pub(super) fn write(report: &Report, timeline: &Timeline, out: &mut impl Write) 
         let name = format!("{} to {}", it.from.location(), it.to.location());
         for (phase, time) in [("b", it.start), ("e", it.end)] {
             event(json!({
-                "ph": phase, "pid": COPIES, "tid": COPIES, "cat": "copy", "name": name,
+                "ph": phase, "pid": copies, "tid": copies, "cat": "copy", "name": name,
                 "id2": { "local": format!("{id:#x}") }, "ts": micros(time),
                 "args": { "cause": it.cause, "bytes": u64::from(it.chunks) * CHUNK },
             }))?;
@@ -69,12 +86,12 @@ pub(super) fn write(report: &Report, timeline: &Timeline, out: &mut impl Write) 
         for close in pool.steps.chunk_by(|a, b| a.0 / 10_000 == b.0 / 10_000) {
             let (time, chunks) = close[close.len() - 1];
             event(json!({
-                "ph": "C", "pid": POOLS, "name": pool.name, "ts": micros(time),
+                "ph": "C", "pid": pools, "name": pool.name, "ts": micros(time),
                 "args": { "bytes": chunks * CHUNK },
             }))?;
         }
     }
-    writeln!(out, "\n]}}")
+    Ok(())
 }
 
 fn micros(nanoseconds: u64) -> f64 {

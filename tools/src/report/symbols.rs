@@ -158,7 +158,16 @@ impl Sources {
             Caller::Source { file, line } => {
                 // A Python script can have any name, and what is typed in is called `<stdin>`.
                 let language = Language::of(file).unwrap_or(Language::Python);
-                self.intern(format!("{file}:{line}"), Some((file.clone(), *line)), None, language)
+                match line {
+                    // Code that works for others, such as the offloader, says for whom.
+                    0 => self.intern(file.clone(), None, None, language),
+                    _ => self.intern(
+                        format!("{file}:{line}"),
+                        Some((file.clone(), *line)),
+                        None,
+                        language,
+                    ),
+                }
             }
             _ => self.unknown(),
         };

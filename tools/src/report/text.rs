@@ -5,9 +5,10 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use serde::Serialize;
+use serde_json::{Value, json};
 use uvm_runtime::internal::Bytes;
 
-use super::model::{Finding, Paging, Report, Stalls, Totals};
+use super::model::{Finding, Headroom, Paging, Report, Stalls, Totals};
 
 /// The most findings and rows that are printed. The JSON has them all.
 const SHOWN: usize = 15;
@@ -22,6 +23,8 @@ pub(super) struct Table {
     /// Each one's heading, and whether it holds figures.
     columns: Vec<(String, bool)>,
     rows: Vec<Vec<String>>,
+    /// For each row, what the page shows on the plot when it is chosen.
+    subjects: Vec<Value>,
     omitted: usize,
 }
 
@@ -30,13 +33,14 @@ impl Table {
     fn new(
         title: &'static str,
         headings: &str,
-        rows: impl ExactSizeIterator<Item = Vec<String>>,
+        rows: impl ExactSizeIterator<Item = (Vec<String>, Value)>,
         most: usize,
     ) -> Self {
         let column = |text: &str| (text.trim_start_matches('>').to_owned(), text.starts_with('>'));
         let (columns, omitted) =
             (headings.split('|').map(column).collect(), rows.len().saturating_sub(most));
-        Self { title, columns, rows: rows.take(most).collect(), omitted }
+        let (rows, subjects) = rows.take(most).unzip();
+        Self { title, columns, rows, subjects, omitted }
     }
 
     fn print(&self, out: &mut impl Write) -> io::Result<()> {
@@ -74,22 +78,35 @@ pub(super) fn tables(report: &Report, most: usize) -> Vec<Table> {
         figures.extend(in_place.then(|| size(paging.bytes_in_place)));
         [before, &figures, &[paging.evictions.to_string()], after].concat()
     };
+    let processes = report.processes.iter().enumerate().map(|(index, it)| {
+        let share = 100.0 * it.paging.stall_ns as f64 / report.stalls.total_ns.max(1) as f64;
+        let after = [format!("{share:.0}%"), it.program.clone()];
+        (
+            row(&[it.pid.to_string(), time(it.duration_ns)], it.paging, &after),
+            json!({ "process": index }),
+        )
+    });
+    let processes = processes.take(if report.processes.len() > 1 { usize::MAX } else { 0 });
     let buffers = report.buffers.iter().map(|it| {
         let times =
             if it.allocations > 1 { format!("{} × ", it.allocations) } else { String::new() };
         let source = if it.source == it.name { String::new() } else { it.source.clone() };
-        row(&[it.name.clone(), times + &size(it.bytes)], it.paging, &[source])
+        (
+            row(&[it.name.clone(), times + &size(it.bytes)], it.paging, &[source]),
+            json!({ "buffer": it.name }),
+        )
     });
     let kernels = report.kernels.iter().map(|it| {
         let ends: Vec<_> = it.reasons.iter().map(|(reason, n)| format!("{n} {reason}")).collect();
         let before = [it.name.clone(), it.launches.to_string(), time(it.duration_ns)];
-        row(&before, it.paging, &[ends.join(", ")])
+        (row(&before, it.paging, &[ends.join(", ")]), json!({ "kernel": it.name }))
     });
     let lines = report.lines.iter().map(|it| {
-        row(std::slice::from_ref(&it.source), it.paging, &[list(&it.buffers), list(&it.evicted)])
+        let after = [list(&it.buffers), list(&it.evicted)];
+        (row(std::slice::from_ref(&it.source), it.paging, &after), json!({ "line": it.source }))
     });
     let stalls = report.longest_stalls.iter().map(|it| {
-        vec![
+        let cells = vec![
             time(it.stall_ns),
             time(it.time_ns),
             it.thread.to_string(),
@@ -97,9 +114,17 @@ pub(super) fn tables(report: &Report, most: usize) -> Vec<Table> {
             format!("{} + {}", it.buffer, size(it.offset)),
             it.source.clone(),
             list(&it.evicted),
-        ]
+        ];
+        let (at, stall) = (it.time_ns / 1000, it.stall_ns / 1000);
+        (cells, json!({ "process": it.process, "buffer": it.buffer, "at": at, "for": stall }))
     });
     let tables = [
+        Table::new(
+            "Processes",
+            &heading("process|>time", ">evictions|>of all stalls|program"),
+            processes,
+            most,
+        ),
         Table::new("Buffers", &heading("name|>size", ">evicted|allocated at"), buffers, most),
         Table::new(
             "Kernels",
@@ -117,7 +142,7 @@ pub(super) fn tables(report: &Report, most: usize) -> Vec<Table> {
 pub(super) fn totals(report: &Report) -> [[String; 3]; 5] {
     let Totals { faults, device_faults, remap_faults, in_place_faults, .. } = report.totals;
     let Totals { bytes_to_device, bytes_to_host, evictions, peak_device_bytes, .. } = report.totals;
-    let Stalls { total_ns, p50_ns, p90_ns, p99_ns, max_ns } = report.stalls;
+    let Stalls { total_ns, p50_ns, p90_ns, p99_ns, max_ns, .. } = report.stalls;
     let [p50, p90, p99, max] = [p50_ns, p90_ns, p99_ns, max_ns].map(time);
     let reached = Some(report.totals.bytes_in_place).filter(|&bytes| bytes > 0);
     let reached = reached.map(|bytes| format!("and {} reached in place", size(bytes)));
@@ -137,17 +162,60 @@ pub(super) fn totals(report: &Report) -> [[String; 3]; 5] {
     ]
 }
 
+/// Whose report it is.
+pub(super) fn who(report: &Report) -> String {
+    match report.processes.len() {
+        1 => format!("process {}", report.pid),
+        several => format!("{several} processes"),
+    }
+}
+
+/// For each device that data came to, how much less better eviction could have brought.
+pub(super) fn headroom(report: &Report) -> impl Iterator<Item = String> {
+    report.headroom.iter().map(|it| {
+        let Headroom { process, ref device, bytes_to_device: brought, least_bytes: least, .. } =
+            *it;
+        let of = match report.processes.len() {
+            1 => String::new(),
+            _ => format!(" of process {}", report.processes[process].pid),
+        };
+        let verdict = match brought - least {
+            0 => "No eviction policy could have brought less.".into(),
+            gain => format!(
+                "No eviction policy could have brought less than {}, so a better one would save \
+                 {} at most. That is only a bound: the trace misses most touches of resident data.",
+                size(least),
+                size(gain)
+            ),
+        };
+        let point = it.curve.iter().rfind(|point| point.capacity <= it.capacity);
+        let named =
+            point.filter(|point| (least + 1..=brought).contains(&point.least_bytes)).map(|point| {
+                format!(
+                    " If each launch touches all that it names, the least is {}.",
+                    size(point.least_bytes)
+                )
+            });
+        format!("{} came to {device}{of}. {verdict}{}", size(brought), named.unwrap_or_default())
+    })
+}
+
 pub(super) fn full(report: &Report, out: &mut impl Write) -> io::Result<()> {
-    let Report { program, pid, duration_ns, findings, .. } = report;
-    writeln!(out, "{} (process {pid}), {}\n", plain(program), time(*duration_ns))?;
+    let Report { program, duration_ns, findings, .. } = report;
+    writeln!(out, "{} ({}), {}\n", plain(program), who(report), time(*duration_ns))?;
     for [name, figure, detail] in totals(report) {
         writeln!(out, "{}", format!("  {name:9} {figure:>11}   {detail}").trim_end())?;
+    }
+    for sentence in headroom(report).take(SHOWN) {
+        writeln!(out)?;
+        paragraph(&sentence, out)?;
     }
     writeln!(out, "\n{}", if findings.is_empty() { "No findings." } else { "Findings" })?;
     for (index, finding) in findings.iter().take(SHOWN).enumerate() {
         writeln!(out, "{:>3}. {}", index + 1, headline(finding))?;
         paragraph(&finding.evidence, out)?;
-        paragraph(&format!("Fix: {}", finding.advice), out)?;
+        let at = finding.edit.as_ref().map(|line| format!(" The line to edit is {line}."));
+        paragraph(&format!("Fix: {}{}", finding.advice, at.unwrap_or_default()), out)?;
     }
     more(findings.len().saturating_sub(SHOWN), out)?;
     tables(report, SHOWN).iter().try_for_each(|table| table.print(out))

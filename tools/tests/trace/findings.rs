@@ -5,8 +5,10 @@ use std::process::Command;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::{Value, json};
+use uvm_runtime::cuda::{Geometry, Params};
 use uvm_runtime::{
-    Access, Advice, Builder, CHUNK_SIZE, Counters, Eviction, Location, MIB, Runtime, parse_size,
+    Access, Advice, Builder, CHUNK_SIZE, Counters, Eviction, Launch, Location, MIB, Managed,
+    Runtime, parse_size,
 };
 use uvm_tests::{DEVICE, WORDS};
 
@@ -62,6 +64,7 @@ fn ping_pong_goes_with_a_force_host_buffer() {
     };
     let before = Run::of(device(4), |rt| take_turns(rt, &mut named(rt, "flag", 1)));
     assert!(before.advice("ping-pong", "flag", 10).contains("`rt.host_buffer(len)`"));
+    assert!(before.findings[0]["edit"].as_str().unwrap().contains("main.rs:"), "the allocation");
     let after = Run::of(device(4), |rt| take_turns(rt, &mut rt.host_buffer(WORDS).unwrap()));
     assert_eq!((before.counters.faults, after.clean().faults), (12, 0));
 }
@@ -108,6 +111,130 @@ fn capacity_thrash_of_a_small_buffer_goes_with_a_preferred_location() {
     assert_eq!(moved.map(|it| it.bytes_to_device), [12 * MIB as u64, 4 * MIB as u64]);
     // There it would have no effect.
     assert!(!run(Advice::ReadMostly).advice("capacity-thrash", "hot", 4).contains(call));
+}
+
+/// A program's kernels, over its three buffers.
+type Shape = fn(&Runtime, &mut [Managed<u64>; 3]);
+
+#[test]
+fn a_preferred_location_is_advised_only_where_it_saves_copies() {
+    let together: Shape = |rt, [a, b, c]| {
+        let rows = || a.chunks(WORDS).zip(b.chunks(WORDS)).zip(c.chunks(WORDS));
+        let kernel = || rows().for_each(|((a, b), c)| [a, b, c].into_iter().for_each(read));
+        (0..8).for_each(|_| {
+            rt.stream(0).unwrap().scope(|s| _ = s.launch(1, |_, _| kernel())).unwrap()
+        });
+    };
+    let in_turn: Shape = |rt, all| {
+        (0..24).for_each(|turn| bump_on_device(rt, &mut all[turn % 3]));
+    };
+    let beside_a_stream: Shape = |rt, [hot, ..]| {
+        for _ in 0..6 {
+            bump_on_device(rt, hot);
+            bump_on_device(rt, &mut named(rt, "batch", 8));
+        }
+    };
+    let beside_reused_blocks: Shape = |rt, [hot, ..]| {
+        for _ in 0..6 {
+            bump_on_device(rt, hot);
+            let mut block = named(rt, "block", 10);
+            (0..5).for_each(|_| bump_on_device(rt, &mut block));
+        }
+    };
+    let mut advised = 0;
+    for shape in [together, in_turn, beside_a_stream, beside_reused_blocks] {
+        for eviction in [Eviction::Fifo, Eviction::Adaptive] {
+            let run = |preferred: &str| {
+                Run::of(device(10).eviction(eviction).thrash_guard(false), |rt| {
+                    let allocate = |name| {
+                        let buffer = named(rt, name, 4);
+                        if name == preferred {
+                            rt.advise(&buffer, Advice::PreferredLocation(DEVICE)).unwrap();
+                        }
+                        buffer
+                    };
+                    shape(rt, &mut ["a", "b", "c"].map(allocate));
+                })
+            };
+            let before = run("");
+            assert!(before.counters.evictions > 0);
+            let prefers =
+                |it: &&Value| it["advice"].as_str().unwrap().contains("PreferredLocation");
+            for finding in items(&before.findings).iter().filter(prefers) {
+                let after = run(finding["buffer"].as_str().unwrap());
+                assert!(after.counters.migrations < before.counters.migrations, "{finding:#}");
+                advised += 1;
+            }
+        }
+    }
+    assert!(advised > 0);
+}
+
+#[test]
+fn capacity_thrash_blames_a_line_that_faulted() {
+    let (trace, _) = Trace::of(device(4).eviction(Eviction::Fifo), |rt| {
+        let (grid, other) = (named(rt, "grid", 4), named(rt, "other", 4));
+        for _ in 0..8 {
+            prefetch(rt, &grid, DEVICE);
+            read_on_device(rt, &grid);
+            read_on_device(rt, &other);
+        }
+        read_on_device(rt, &grid[..WORDS]);
+    });
+    let report = trace.json();
+    let is_it = |it: &&Value| it["kind"] == "capacity-thrash" && it["buffer"] == "grid";
+    let line = items(&report["findings"]).iter().find(is_it).unwrap()["source"].as_str().unwrap();
+    assert_ne!(row(&report["lines"], "source", line)["faults"], 0);
+}
+
+/// A GPU launch that says it reads `words`.
+fn read_on_gpu(rt: &Runtime, words: &[u64]) {
+    let ptx = ".version 7.0\n.target sm_60\n.address_size 64\n.visible .entry nothing() { ret; }";
+    let kernel = rt.device(0).unwrap().load_ptx(ptx).unwrap().function("nothing").unwrap();
+    let (stream, launch) = (rt.stream(0).unwrap(), Launch::new().reads(words));
+    // SAFETY: the kernel touches nothing.
+    unsafe { stream.launch_cuda(launch, &kernel, Geometry::new(1, 1), Params::new()) }
+        .wait()
+        .unwrap();
+}
+
+/// Runs `launches` of a GPU over a table, and then reads that on the host.
+fn on_gpu(launches: usize, prepare: fn(&Runtime, &[u64])) -> Run {
+    Run::of(Runtime::builder().cuda_device(16 * CHUNK_SIZE), |rt| {
+        let table = named(rt, "table", 6);
+        prepare(rt, &table);
+        (0..launches).for_each(|_| read_on_gpu(rt, &table));
+        prefetch(rt, &table, Location::Host);
+    })
+}
+
+fn keep_on_host(rt: &Runtime, words: &[u64]) {
+    rt.advise(words, Advice::AccessedBy(0)).unwrap();
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn what_a_gpu_reads_once_stops_moving_with_accessed_by_advice() {
+    let before = on_gpu(1, |_, _| ());
+    let advice = &row(&before.findings, "kind", "moved-to-read-once")["advice"];
+    assert!(advice.as_str().unwrap().contains("`rt.advise(&table, Advice::AccessedBy(0))`"));
+    assert_eq!((before.counters.migrations, on_gpu(1, keep_on_host).clean().migrations), (12, 0));
+    assert!(!on_gpu(2, |_, _| ()).kinds().contains(&"moved-to-read-once"));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn what_a_gpu_reuses_in_place_crosses_the_link_less_with_either_fix() {
+    let crossed =
+        |run: &Run| run.counters.bytes_in_place / CHUNK_SIZE as u64 + run.counters.migrations;
+    let before = on_gpu(8, keep_on_host);
+    assert!(before.advice("reused-in-place", "table", 42).contains("`stream.prefetch(&table, "));
+    let prefetched = on_gpu(8, |rt, words| {
+        keep_on_host(rt, words);
+        prefetch(rt, words, DEVICE);
+    });
+    assert_eq!([&before, &prefetched, &on_gpu(8, |_, _| ())].map(crossed), [48, 12, 12]);
+    on_gpu(2, keep_on_host).clean();
 }
 
 #[test]

@@ -255,3 +255,32 @@ fn a_long_trace_is_counted_exactly_and_its_page_stays_small() {
     assert_eq!([&report["totals"]["faults"], &report["totals"]["migrations"]], [220_000; 2]);
     assert!(fs::metadata(trace.beside("page.html")).unwrap().len() < 5 << 20);
 }
+
+#[test]
+fn a_fault_that_is_recorded_after_its_kernel_has_ended_is_still_the_kernels() {
+    let mut records: Vec<String> = fixture().lines().map(String::from).collect();
+    for at in 1..records.len() - 1 {
+        let is = |at: usize, text| records[at].contains(text);
+        if is(at, r#""type":"fault""#) && is(at + 1, r#""type":"done""#) && !is(at, "late") {
+            records[at] = records[at].replacen('{', r#"{"late":1,"#, 1);
+            records.swap(at, at + 1);
+        }
+    }
+    let late = records.join("\n");
+    assert!(late.contains("late"));
+    assert_eq!(Trace::with(late).json()["kernels"], Trace::with(fixture()).json()["kernels"]);
+}
+
+#[test]
+fn a_fault_that_is_recorded_after_its_buffer_was_freed_is_still_the_buffers() {
+    let text = fixture();
+    let mut records: Vec<&str> = text.lines().collect();
+    let fault =
+        records.remove(records.iter().rposition(|it| it.contains(r#""type":"fault""#)).unwrap());
+    records
+        .insert(records.iter().rposition(|it| it.contains(r#""type":"free""#)).unwrap() + 1, fault);
+    assert_eq!(
+        Trace::with(records.join("\n")).json()["buffers"],
+        Trace::with(&text).json()["buffers"]
+    );
+}

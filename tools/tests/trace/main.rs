@@ -4,7 +4,9 @@
 
 mod command;
 mod findings;
+mod headroom;
 mod input;
+mod job;
 mod page;
 mod recording;
 mod sources;

@@ -95,7 +95,7 @@ class Loan:
 
 @final
 class Lender:
-    def request(self, memory: Memory, writable: bool) -> Request: ...
+    def request(self, memory: Memory, writable: bool, owner: str) -> Request: ...
 
 @final
 class Request:

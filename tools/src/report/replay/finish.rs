@@ -1,13 +1,14 @@
 //! Making the report, once every record has been played.
 
-use std::cmp::Reverse;
 use std::collections::BTreeSet;
 
 use uvm_runtime::internal::trace::record::Header;
 
 use super::{Effects, Freed, Replay};
-use crate::report::findings::Case;
-use crate::report::model::{Line, Report, Stall, Stalls};
+use crate::report::findings::{Case, Rivals};
+use crate::report::model::{
+    Finding, Headroom, Line, Paging, Process, Report, Stall, Stalls, Totals,
+};
 use crate::report::read::Gaps;
 use crate::report::symbols::SourceId;
 use crate::report::text::count;
@@ -24,18 +25,20 @@ impl Replay {
             if complete {
                 live.chunks.end();
             }
-            self.free(address);
+            self.retire(address);
         }
 
-        let mut findings = Vec::new();
-        for Freed { row: buffer, evidence, runtime, language } in self.freed.values() {
-            let pools = self.runtimes.get(runtime).map_or(&[][..], |runtime| &runtime.pools);
-            let (language, sources) = (*language, &self.sources);
-            findings.extend(Case { buffer, evidence, language, pools, sources }.findings());
-        }
-        findings.sort_by_key(|finding| Reverse(finding.time_lost_ns));
-
+        let (findings, headroom) = (self.findings(), self.headroom());
+        let (stalls, totals) = (Stalls::of(std::mem::take(&mut self.stalls)), self.totals);
+        let Totals { faults, bytes_to_device, bytes_to_host, bytes_in_place, evictions, .. } =
+            totals;
+        let stall_ns = stalls.total_ns;
+        let paging =
+            Paging { faults, stall_ns, bytes_to_device, bytes_to_host, bytes_in_place, evictions };
+        let (program, pid) = (header.program.clone(), header.pid);
         let mut report = Report {
+            processes: vec![Process { program, pid, duration_ns: self.now, paging }],
+            headroom,
             program: header.program,
             pid: header.pid,
             duration_ns: self.now,
@@ -49,16 +52,58 @@ impl Replay {
                 .iter()
                 .map(|(it, evicted)| self.stall(it, evicted))
                 .collect(),
-            totals: self.totals,
-            stalls: Stalls::of(self.stalls),
+            totals,
+            stalls,
             buffers: self.freed.into_values().map(|freed| freed.row).collect(),
             kernels: self.kernels.into_values().collect(),
         };
-        report.buffers.sort_by_key(|row| row.paging.rank());
-        report.kernels.sort_by_key(|row| (row.paging.rank(), Reverse(row.duration_ns)));
-        report.lines.sort_by_key(|row| row.paging.rank());
+        report.rank();
         self.timeline.sources = self.sources.into_labels();
         (report, self.timeline)
+    }
+
+    fn findings(&self) -> Vec<Finding> {
+        let mut findings = Vec::new();
+        for (name, Freed { row: buffer, evidence, runtime, language }) in &self.freed {
+            let pools = self.runtimes.get(runtime).map_or(&[][..], |runtime| &runtime.pools);
+            let mut rivals = Rivals::default();
+            // Only a buffer that comes back has rivals, and few do.
+            for (_, other) in
+                self.freed.iter().take_while(|_| evidence.returns() > 0).filter(|it| it.0 != name)
+            {
+                if other.runtime == *runtime && other.evidence.arrivals > 0 {
+                    rivals.arrivals += other.evidence.arrivals;
+                    rivals.returns += other.evidence.returns();
+                    rivals.uses = rivals.uses.saturating_add(other.evidence.uses);
+                    rivals.largest = rivals.largest.max(other.row.bytes);
+                }
+            }
+            let (language, sources) = (*language, &self.sources);
+            findings.extend(Case { buffer, evidence, language, pools, rivals, sources }.findings());
+        }
+        findings
+    }
+
+    fn headroom(&self) -> Vec<Headroom> {
+        let mut headroom = Vec::new();
+        for runtime in self.runtimes.values() {
+            let names = self.timeline.pools.iter().skip(runtime.plotted_at + 1);
+            for ((pool, demand), plotted) in runtime.pools.iter().zip(&runtime.demands).zip(names) {
+                let (device, capacity) = (plotted.name.clone(), pool.capacity);
+                if let Some([bytes_to_device, least_bytes]) = demand.bounds(capacity) {
+                    let curve = demand.curve(capacity);
+                    headroom.push(Headroom {
+                        process: 0,
+                        device,
+                        capacity,
+                        bytes_to_device,
+                        least_bytes,
+                        curve,
+                    });
+                }
+            }
+        }
+        headroom
     }
 
     fn warnings(&self, complete: bool, Gaps { cut_at, unknown_at }: Gaps) -> Vec<String> {
@@ -100,6 +145,7 @@ impl Replay {
     fn stall(&self, touch: &Touch, evicted: &BTreeSet<usize>) -> Stall {
         let allocation = &self.timeline.allocations[touch.allocation];
         Stall {
+            process: 0,
             stall_ns: touch.stall,
             time_ns: touch.start,
             thread: touch.thread,

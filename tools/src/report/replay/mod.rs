@@ -3,23 +3,26 @@
 //! Memory grows with the allocations and the chunks in use, and by a word for each fault.
 
 mod finish;
+mod kernels;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use uvm_runtime::internal;
 use uvm_runtime::internal::trace::Caller;
 use uvm_runtime::internal::trace::record::{
-    Answer, Cause, Device, Event, Fault, Migration, Place, Record, Use,
+    Answer, Cause, Device, Event, Fault, Migration, Place, Reason, Record, Use,
 };
 
 use super::chunks::{Chunks, Evidence, ONGOING, Turn, Whereabouts};
-use super::model::{Buffer, CHUNK, Kernel, Paging, Totals};
+use super::demand::Demand;
+use super::model::{Buffer, CHUNK, Kernel, LONGEST_STALLS, Paging, Totals};
 use super::symbols::{Language, SourceId, Sources};
 use super::timeline::{self, Change, Occupancy, Timeline, Touch};
 
-const LONGEST_STALLS: usize = 10;
 /// Bounds the work for one record, whatever it claims.
 const WIDEST_WINDOW: usize = 256;
+const LINGERING: usize = 64;
+const MOST_CHUNKS: usize = 1 << 21;
 
 /// A device's memory. Its counts are in chunks.
 #[derive(Clone, Copy, Debug, Default)]
@@ -43,17 +46,21 @@ impl Pool {
 #[derive(Default)]
 struct Runtime {
     pools: Vec<Pool>,
+    /// One for each pool.
+    demands: Vec<Demand>,
     /// Where its entries in [`Timeline::pools`] begin, the host's first.
     plotted_at: usize,
     ended: bool,
 }
 
-/// An allocation that has not been freed.
+/// An allocation that has not been freed, or only lately.
 struct Live {
     /// Its place in [`Timeline::allocations`].
     id: usize,
     runtime: u32,
     source: SourceId,
+    is_managed: bool,
+    is_freed: bool,
     paging: Paging,
     chunks: Chunks,
 }
@@ -96,8 +103,11 @@ pub(super) struct Replay {
     runtimes: BTreeMap<u32, Runtime>,
     /// By address.
     live: BTreeMap<u64, Live>,
+    /// The addresses of the allocations that were freed last. A fault's record can follow the free.
+    lingering: VecDeque<u64>,
     freed: BTreeMap<String, Freed>,
     open: BTreeMap<u64, Open>,
+    ended: kernels::Ended,
     /// By request. A fault's migrations come before its own record.
     pending: HashMap<u64, Effects>,
     kernels: BTreeMap<String, Kernel>,
@@ -119,9 +129,9 @@ impl Replay {
                 self.start_runtime(runtime, &devices, eviction.as_deref() == Some("fifo"));
             }
             Event::Module(module) => self.sources.add_module(module),
-            Event::Allocation { address, bytes, site, .. } => {
+            Event::Allocation { address, bytes, site, managed } => {
                 let source = self.sources.of_call(site);
-                self.allocate(runtime, address, bytes, source);
+                self.allocate(runtime, address, bytes, source).is_managed = managed;
             }
             Event::Name { address, name } => {
                 let id = self.allocation(runtime, address).id;
@@ -136,6 +146,7 @@ impl Replay {
                 _ = self.begin(runtime, request, "hold", thread, site);
             }
             Event::Loan { request, thread, site, device, ranges } => {
+                self.name(runtime, device, &ranges);
                 let open = self.begin(runtime, request, "loan", thread, site);
                 (open.device, open.ranges) = (device, ranges);
             }
@@ -143,10 +154,12 @@ impl Replay {
             Event::Done { request, reason, .. } => self.end(request, reason),
             Event::Populate { address, to, .. } => {
                 self.change(runtime, address, |chunks| chunks.populate(address, to));
+                self.on(runtime, to, |demand| demand.arrive(address, false));
             }
             Event::Migration(migration) => self.migration(runtime, &migration),
             Event::Release { address, from, evicted, request } => {
                 self.change(runtime, address, |chunks| chunks.release(address, from, evicted));
+                self.on(runtime, from, |demand| demand.leave(address, evicted));
                 if evicted {
                     self.charge(
                         runtime,
@@ -156,7 +169,13 @@ impl Replay {
                     );
                 }
             }
-            Event::InPlace { address, bytes, request, .. } => {
+            Event::InPlace { address, bytes, device, reason, request } => {
+                if let (Reason::Advice, launch @ Some(_)) = (reason, self.launch_of(request)) {
+                    let chunks = &mut self.allocation(runtime, address).chunks;
+                    let addresses =
+                        (address..address.saturating_add(bytes)).step_by(CHUNK as usize);
+                    addresses.take(MOST_CHUNKS).for_each(|at| chunks.reach(at, device, launch));
+                }
                 self.charge(
                     runtime,
                     address,
@@ -188,16 +207,20 @@ impl Replay {
             let name = format!("{}{of}", place.location());
             self.timeline.pools.push(Occupancy { name, place, capacity, steps: Vec::new() });
         }
-        self.runtimes.insert(runtime, Runtime { pools, plotted_at, ended: false });
+        let demands = pools.iter().map(|_| Demand::default()).collect();
+        self.runtimes.insert(runtime, Runtime { pools, demands, plotted_at, ended: false });
     }
 
-    fn allocate(&mut self, runtime: u32, address: u64, bytes: u64, source: SourceId) {
-        self.free(address);
+    fn allocate(&mut self, runtime: u32, address: u64, bytes: u64, source: SourceId) -> &mut Live {
+        let reused = self.start_of(address).unwrap_or(address)..address.saturating_add(bytes);
+        let earlier = self.live.range(reused).filter(|(_, live)| live.is_freed).map(|(&at, _)| at);
+        earlier.chain([address]).collect::<Vec<_>>().into_iter().for_each(|at| self.retire(at));
         let (id, name) = (self.timeline.allocations.len(), self.sources[source].label.clone());
         let (from, until) = (self.now, self.now);
         self.timeline.allocations.push(timeline::Allocation { name, address, bytes, from, until });
         let (paging, chunks) = Default::default();
-        self.live.insert(address, Live { id, runtime, source, paging, chunks });
+        let live = Live { id, runtime, source, is_managed: true, is_freed: false, paging, chunks };
+        self.live.entry(address).or_insert(live)
     }
 
     /// The allocation that `address` lies in. If its record was dropped, one is made up.
@@ -216,11 +239,35 @@ impl Replay {
     }
 
     fn free(&mut self, address: u64) {
-        let Some(Live { id, runtime, source, paging, chunks }) = self.live.remove(&address) else {
+        self.mark_freed(address);
+        self.lingering.push_back(address);
+        if self.lingering.len() > LINGERING
+            && let Some(oldest) = self.lingering.pop_front()
+            && self.live.get(&oldest).is_some_and(|live| live.is_freed)
+        {
+            self.retire(oldest);
+        }
+    }
+
+    fn mark_freed(&mut self, address: u64) {
+        let Some(live) = self.live.get_mut(&address).filter(|live| !live.is_freed) else { return };
+        let allocation = &mut self.timeline.allocations[live.id];
+        (live.is_freed, allocation.until) = (true, self.now);
+        for demand in
+            self.runtimes.get_mut(&live.runtime).into_iter().flat_map(|it| &mut it.demands)
+        {
+            demand.free(address..address.saturating_add(allocation.bytes));
+        }
+    }
+
+    /// Adds the allocation at `address` to the row for its name.
+    fn retire(&mut self, address: u64) {
+        self.mark_freed(address);
+        let Some(Live { id, runtime, source, paging, chunks, .. }) = self.live.remove(&address)
+        else {
             return;
         };
-        let (allocation, source) = (&mut self.timeline.allocations[id], &self.sources[source]);
-        allocation.until = self.now;
+        let (allocation, source) = (&self.timeline.allocations[id], &self.sources[source]);
         let freed = self.freed.entry(allocation.name.clone()).or_insert_with_key(|name| Freed {
             row: Buffer { name: name.clone(), source: source.label.clone(), ..Buffer::default() },
             evidence: Evidence::default(),
@@ -252,6 +299,10 @@ impl Replay {
 
     fn launch(&mut self, runtime: u32, kernel: internal::trace::record::Kernel) {
         self.expose(kernel.device, &kernel.ranges, ONGOING);
+        // On a GPU, the kernel's loan names the same ranges.
+        if !self.pool(runtime, kernel.device).is_some_and(|pool| pool.cuda) {
+            self.name(runtime, kernel.device, &kernel.ranges);
+        }
         let source = self.sources.of_call(kernel.site.clone());
         let source = &self.sources[source].label;
         let demangled = |name: String| addr2line::demangle_auto(name.into(), None).into_owned();
@@ -267,16 +318,13 @@ impl Replay {
     }
 
     fn end(&mut self, id: u64, reason: Option<String>) {
-        let Some(Open { mut request, runtime, device, ranges }) = self.open.remove(&id) else {
-            return;
-        };
-        request.end = self.now;
-        self.expose(device, &ranges, self.turn);
+        let Some(mut open) = self.open.remove(&id) else { return };
+        open.request.end = self.now;
+        self.expose(open.device, &open.ranges, self.turn);
+        let request = open.request.clone();
         let effects = self.pending.remove(&id).unwrap_or_default();
-        // A kernel on a GPU has its memory brought by a loan, which the same thread makes.
-        let own = |open: &&Open| open.request.thread == request.thread;
-        let around = self.running(runtime, device).find(own).map(|open| open.request.name.clone());
-        if let Some(row) = around.flatten().and_then(|name| self.kernels.get_mut(&name)) {
+        let around = self.kernel_around(&open).and_then(|kernel| kernel.request.name.clone());
+        if let Some(row) = around.and_then(|name| self.kernels.get_mut(&name)) {
             row.paging += effects.paging;
         }
         if let Some(row) = request.name.as_ref().and_then(|name| self.kernels.get_mut(name)) {
@@ -284,17 +332,56 @@ impl Replay {
             *row.reasons.entry(reason.unwrap_or_else(|| "unfinished".into())).or_default() += 1;
         }
         self.charge_line(request.source, effects);
+        if request.name.is_some() {
+            self.ended.push(open);
+        }
         if self.plotted {
             self.timeline.requests.push(request);
         }
     }
 
-    /// The kernels that are running on `device`.
-    fn running(&self, runtime: u32, device: Place) -> impl Iterator<Item = &Open> + Clone {
-        let there = move |open: &&Open| (open.runtime, open.device) == (runtime, device);
-        // Requests whose ends were dropped pile up, and are not worth looking through.
-        let recent = self.open.values().rev().take(256);
-        recent.filter(there).filter(|open| open.request.name.is_some())
+    /// The GPU kernel whose memory `loan` brings. The same thread makes both.
+    fn kernel_around(&self, loan: &Open) -> Option<&Open> {
+        let mut running = kernels::running(self.open.values(), loan.runtime, loan.device);
+        running.find(|kernel| kernel.request.thread == loan.request.thread)
+    }
+
+    /// The line of the GPU launch that made `request`, if one did.
+    fn launch_of(&self, request: u64) -> Option<SourceId> {
+        Some(self.kernel_around(self.open.get(&request)?)?.request.source)
+    }
+
+    fn pool(&self, runtime: u32, place: Place) -> Option<&Pool> {
+        self.runtimes.get(&runtime)?.pools.get(place.0 as usize)
+    }
+
+    /// Calls `change` with what has been asked of `place`, if that is a device.
+    fn on(&mut self, runtime: u32, place: Place, change: impl FnOnce(&mut Demand)) {
+        let demands = self.runtimes.get_mut(&runtime).map(|runtime| &mut runtime.demands);
+        if let Some(demand) = demands.and_then(|demands| demands.get_mut(place.0 as usize)) {
+            change(demand);
+        }
+    }
+
+    /// Notes the `ranges` that a launch or a loan begins with.
+    fn name(&mut self, runtime: u32, device: Place, ranges: &[Use]) {
+        let mut managed = Vec::new();
+        for &Use { address, bytes, .. } in ranges {
+            let (first, end) = (self.start_of(address), address.saturating_add(bytes));
+            for (&start, live) in self.live.range_mut(first.unwrap_or(address)..end) {
+                let size = self.timeline.allocations[live.id].bytes;
+                let part = start.max(address)..end.min(start.saturating_add(size));
+                if live.is_managed && !live.is_freed && !part.is_empty() {
+                    live.chunks.name(part.clone(), self.turn);
+                    managed.push(part);
+                }
+            }
+        }
+        let bytes = managed.iter().map(|it| it.end - it.start).fold(0, u64::saturating_add);
+        let is_binding =
+            self.pool(runtime, device).is_some_and(|it| it.cuda && bytes <= it.capacity);
+        let managed = (!ranges.is_empty()).then_some(managed);
+        self.on(runtime, device, |demand| demand.launch(managed, is_binding));
     }
 
     fn expose(&mut self, device: Place, ranges: &[Use], until: Turn) {
@@ -311,8 +398,14 @@ impl Replay {
         let (source, turn) = (self.sources.of_fault(fault), self.turn);
         self.totals.fault(fault);
         self.stalls.push(stall);
+        let start = time.saturating_sub(stall);
+        let running = kernels::running(self.open.values(), runtime, side);
+        let kernel = self.ended.culprit(running, (runtime, fault, start));
+        let (kernel, launch) =
+            kernel.map(|it| (it.request.name.clone(), it.request.source)).unzip();
+        self.on(runtime, side, |demand| demand.touch(address));
         let live = self.allocation(runtime, address);
-        live.chunks.fault(fault, source, turn);
+        live.chunks.fault(fault, (source, launch), turn);
         let allocation = live.id;
         if fault.answer == Answer::Guarded {
             for chunk in
@@ -329,17 +422,11 @@ impl Replay {
         );
         let effects = self.pending.remove(&request).unwrap_or_default();
 
-        // Kernels that run at once share the workers, so the record cannot say whose fault it is.
-        let names = |range: &Use| address.wrapping_sub(range.address) < range.bytes;
-        let likelihood =
-            |open: &&Open| (open.request.thread == thread, open.ranges.iter().any(names));
-        let kernel = self.running(runtime, side).max_by_key(likelihood);
-        let kernel = kernel.and_then(|open| open.request.name.clone());
-        if let Some(row) = kernel.and_then(|name| self.kernels.get_mut(&name)) {
+        if let Some(row) = kernel.flatten().and_then(|name| self.kernels.get_mut(&name)) {
             row.paging += effects.paging;
         }
 
-        let (start, evictions) = (time.saturating_sub(stall), effects.paging.evictions as u32);
+        let evictions = effects.paging.evictions as u32;
         let touch =
             Touch { start, stall, address, allocation, source, thread, side, write, evictions };
         let rank = self.longest.partition_point(|(longer, _)| longer.stall >= stall);
@@ -354,7 +441,12 @@ impl Replay {
     fn migration(&mut self, runtime: u32, migration: &Migration) {
         let Migration { address, from, to, cause, request, .. } = *migration;
         let (source, turn) = (self.open.get(&request).map(|open| open.request.source), self.turn);
-        self.change(runtime, address, |chunks| chunks.migrate(migration, source, turn));
+        let launch = self.launch_of(request);
+        self.change(runtime, address, |chunks| chunks.migrate(migration, [source, launch], turn));
+        if !migration.duplicate {
+            self.on(runtime, from, |demand| demand.leave(address, cause == Cause::Eviction));
+        }
+        self.on(runtime, to, |demand| demand.arrive(address, true));
         let bytes_to_host = if to == Place::HOST { CHUNK } else { 0 };
         let (bytes_to_device, evictions) =
             (CHUNK - bytes_to_host, u64::from(cause == Cause::Eviction));

@@ -1,6 +1,8 @@
 // Runs after the page's own script, uses the page, and adds what it finds as JSON.
 {
   const texts = (selector) => [...document.querySelectorAll(selector)].map((node) => node.textContent);
+  const range = $("range").value;
+  $("reset").click();
   const picture = () => canvas.toDataURL();
 
   /** The pixels of `band` that have exactly `colour`. */
@@ -27,6 +29,22 @@
   send(PointerEvent, "pointermove", x.pixel(start), y.pixel(row + 0.5));
   const tip = $("tip").hidden ? "" : $("tip").textContent;
 
+  send(PointerEvent, "click", x.pixel(start), y.pixel(row + 0.5));
+  const tapped = $("readout").textContent;
+
+  const fits = (node) => node.scrollWidth <= node.clientWidth && node.scrollHeight <= node.clientHeight;
+  const lineHeight = parseFloat(getComputedStyle(document.body).lineHeight);
+  send(PointerEvent, "pointermove", x.last - 1, 200);
+  const box = $("tip").getBoundingClientRect();
+  const wheel = new WheelEvent("wheel", { deltaY: 100, cancelable: true });
+  const layout = {
+    page: document.documentElement.scrollWidth <= innerWidth,
+    findings: fits($("findings")),
+    rows: [...document.querySelectorAll("tr")].every((line) => line.offsetHeight < 2 * lineHeight),
+    tip: box.width > 0 && box.left >= 0 && box.right <= innerWidth,
+    scrolls: canvas.dispatchEvent(wheel),
+  };
+
   const whole = picture();
   const redraws = (gesture) => {
     const before = picture();
@@ -34,13 +52,33 @@
     return picture() !== before;
   };
   const redrawn = {
-    wheel: redraws(() => send(WheelEvent, "wheel", 600, 200, { deltaY: -100 })),
+    wheel: redraws(() => send(WheelEvent, "wheel", 600, 200, { deltaY: -100, ctrlKey: true })),
     addresses: redraws(() => send(WheelEvent, "wheel", 600, 200, { deltaY: -100, shiftKey: true })),
     drag: redraws(() => send(PointerEvent, "pointermove", 600, 200, { buttons: 1, movementX: 50 })),
     button: redraws(() => $("zoom-in").click()),
     key: redraws(() => send(KeyboardEvent, "keydown", 0, 0, { key: "ArrowRight" })),
+    addressKey: redraws(() => send(KeyboardEvent, "keydown", 0, 0, { key: "]" })),
   };
   $("reset").click();
+  const reset = picture() === whole;
+
+  let stepped = "";
+  for (let presses = 0; presses < 20; presses++) {
+    send(KeyboardEvent, "keydown", 0, 0, { key: "n" });
+    stepped += $("readout").textContent;
+  }
+
+  const visits = [...document.querySelectorAll(".leads .link")].map((link) => {
+    link.click();
+    const marks = count(MARK, [0, BANDS.chunks[1]]);
+    const visit = { text: link.textContent, marks, hash: location.hash, range: $("range").value };
+    $("back").click();
+    return { ...visit, returned: document.activeElement === link && picture() === whole };
+  });
+
+  rows = rows.map(() => []);
+  draw();
+  const untouched = count(getComputedStyle(canvas).getPropertyValue("--ink").trim(), BANDS.chunks);
 
   const found = {
     errors,
@@ -49,7 +87,15 @@
     buffers: texts(".buffer"),
     cells: texts("td"),
     thinned: !$("thinned").hidden,
-    reset: picture() === whole,
+    dark: matchMedia("(prefers-color-scheme: dark)").matches,
+    plots: $("process").length,
+    range,
+    reset,
+    layout,
+    stepped,
+    tapped,
+    visits,
+    untouched,
     pixels,
     redrawn,
     tip,

@@ -80,6 +80,7 @@ class Offload:
                 _move(tensor, device)
             for block in _trimming_between(blocks):
                 self._absorb(block, pager)
+            _name_segments(model, pager)
             self.runtime.advise(self._weights, Advice.READ_MOSTLY)
             for module in model.modules():
                 if any(home_of(tensor) for _, tensor in named_tensors(module)):
@@ -178,6 +179,18 @@ def _expected_steps(model: Module, blocks: list[Block], segment: int) -> list[St
         is_container = type(module).forward is Module.forward
         expected += filter(None, own if is_container else [union(*own)])
     return expected
+
+
+def _name_segments(model: Module, pager: Pager) -> None:
+    """Names each segment after the weight that has most of it."""
+    shares = [
+        (len(home.addresses[part]), segment, name)
+        for name, tensor in reversed(named_tensors(model))
+        if (home := home_of(tensor)) is not None
+        for segment, part in pager.pieces(home.addresses)
+    ]
+    for _, segment, name in sorted(shares, key=lambda share: share[0]):
+        pager.names[segment] = name
 
 
 def _trimming_between(blocks: list[Block]) -> Iterator[Block]:

@@ -54,6 +54,8 @@ class Pager:
         self._runtime, self._weights, self._ordinal = runtime, weights, device.ordinal
         self._size, self._capacity = size, device.capacity // size
         self._segments = [weights[at : at + size]._memory for at in range(0, len(weights), size)]
+        self.names = ["weights"] * len(self._segments)
+        """What a trace calls each segment."""
         self._lender = device._native.lender(LENDERS)
 
         self._lock = threading.RLock()
@@ -196,7 +198,7 @@ class Pager:
                 self._wanted_for = None
                 del self._requests[segment]
                 raise
-        use.writes = [self._lender.request(self._segments[segment], True) for segment in written]
+        use.writes = [self._request(segment, writable=True) for segment in written]
         for request in use.writes:
             request.wait()
 
@@ -258,7 +260,10 @@ class Pager:
                 del self._requests[segment]
         for segment in wanted:
             if segment not in self._requests:
-                self._requests[segment] = self._lender.request(self._segments[segment], False)
+                self._requests[segment] = self._request(segment, writable=False)
+
+    def _request(self, segment: int, *, writable: bool) -> _native.Request:
+        return self._lender.request(self._segments[segment], writable, self.names[segment])
 
     def _end_loan(self, request: _native.Request) -> None:
         request.end(None if self._stream is None else self._stream.cuda_stream)
