@@ -16,8 +16,10 @@ include $(sort $(wildcard mk/*.mk))
 build: libclang
 	$(CARGO) build --release --locked -p uvm-tools
 
+# The first run is not shown, because memory that a machine has never touched is very slow.
 demo: build
-	$(UVM) demo
+	@device=$$($(UVM) doctor --device cuda >/dev/null 2>&1 && echo cuda || echo threads); \
+	$(UVM) demo --device $$device >/dev/null && $(UVM) demo --device $$device
 
 bench: build
 	$(UVM) bench
@@ -30,8 +32,9 @@ test-rust: libclang
 	$(CARGO) test --locked
 
 # Not part of `make test`: it builds everything twice more.
-test-release: libclang
+test-release: libclang c-tools
 	scripts/check-release
+	MAKE='$(MAKE)' scripts/check-compatibility
 
 lint-rust: libclang
 	$(CARGO) fmt --all --check
