@@ -67,6 +67,16 @@ impl Condvar {
         }
     }
 
+    /// Time does not pass in a model, so this never times out.
+    pub fn wait_while_for<T>(
+        &self,
+        guard: &mut MutexGuard<'_, T>,
+        go_on: impl FnMut(&mut T) -> bool,
+        _timeout: std::time::Duration,
+    ) {
+        self.wait_while(guard, go_on);
+    }
+
     /// The result says that a thread may have been woken. The product ignores it.
     pub fn notify_one(&self) -> bool {
         self.0.notify_one();

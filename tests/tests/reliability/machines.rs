@@ -117,7 +117,7 @@ fn addresses_are_limited_from_the_start() {
 
 #[test]
 fn addresses_run_out_when_a_pool_has_to_grow() {
-    with_each_mover(|mover| {
+    let run_out = |mover| {
         let rt = exact(2).mover(mover).build().unwrap();
         let (words, stream) = (numbered(&rt, 2), rt.stream(0).unwrap());
         stream.synchronize().unwrap();
@@ -128,7 +128,11 @@ fn addresses_run_out_when_a_pool_has_to_grow() {
         limit_addresses(None);
         send(&rt, &words, DEVICE);
         assert!(layout(&rt, &words) == "00" && is_numbered(&words));
-    });
+    };
+    // A thread that is starting briefly maps twice what its own heap needs, and the limit would
+    // count that as used.
+    let child = Child::new().unprivileged().env("MALLOC_ARENA_MAX", "1");
+    child.check(|| uvm_tests::movers().into_iter().for_each(run_out));
 }
 
 #[test]
