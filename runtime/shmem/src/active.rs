@@ -44,10 +44,9 @@ impl Set<'_> {
             fail!(InvalidValue, "this PE is not among the {size} from PE {start}, {stride} apart");
         }
         // SAFETY: passed on to the caller.
-        let count = &unsafe { slots("pSync", sync, 1) }?[0];
-        let addresses = sync.addr()..sync.addr() + size_of::<c_long>();
-        world.check_writable(addresses).map_err(|error| error.context("pSync"))?;
-        Ok(Self { world, start, stride, size, count })
+        let sync = unsafe { slots("pSync", sync, 1) }?;
+        world.check_writable(sync).map_err(|error| error.context("pSync"))?;
+        Ok(Self { world, start, stride, size, count: &sync[0] })
     }
 
     /// Waits for all the members. The first counts the others as they come, and then lets each go.

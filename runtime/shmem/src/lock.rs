@@ -92,7 +92,7 @@ unsafe fn call<T>(name: &str, lock: *mut c_long, body: fn(&Lock) -> Result<T>) -
     // SAFETY: passed on to the caller.
     let outcome = unsafe { slots("lock", lock.cast(), 2) }.and_then(|halves| {
         let world = World::current()?;
-        world.check_writable(lock.addr()..lock.addr() + size_of::<c_long>())?;
+        world.check_writable(halves)?;
         body(&Lock { world, last: &halves[0], place: &halves[1] })
     });
     or_abort(outcome.map_err(|error| error.context(name)))

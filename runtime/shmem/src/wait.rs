@@ -86,7 +86,7 @@ impl Patience {
                 )
             };
             let world = World::current()?;
-            world.check_writable(ivars.addr()..ivars.addr() + size_of_val(variables))?;
+            world.check_writable(variables)?;
             Ok(Watch { world, patience: self, variables, status, accepts, bounds, bound })
         };
         watch().map_err(|error| error.context(self.name()))

@@ -247,8 +247,8 @@ impl<T: Pod> Slot<T> {
     ///
     /// Fails if the slot is in another PE's copy, and after [`World::finalize`].
     pub fn wait_until(&self, mut is_over: impl FnMut(T) -> bool) -> Result<T> {
-        let addresses = Source::from(std::slice::from_ref(self)).addresses();
-        let world = World::current().and_then(|it| it.check_writable(addresses).map(|()| it));
+        let slots = std::slice::from_ref(self);
+        let world = World::current().and_then(|it| it.check_writable(slots).map(|()| it));
         let mut value = T::zeroed();
         world.map_err(|error| error.context("wait_until"))?.wait_until(|| {
             value = self.load();

@@ -1,8 +1,7 @@
 //! What the C interface needs beyond the stable one: memory without Rust's types, and OpenSHMEM's
 //! other collectives. It may change in any release.
 
-use std::ops::Range;
-
+use bytemuck::Pod;
 use uvm::{Access, Result, fail};
 
 pub use crate::blocks::Blocks;
@@ -10,7 +9,7 @@ use crate::collective::check_pair;
 pub use crate::reduction::{Reduction, combine};
 pub use crate::round::Fold;
 use crate::table::{ACTIVE_SLOT, Group, Ranks};
-use crate::{Context, Source, Target, Team, World};
+use crate::{Context, Slot, Source, Target, Team, World};
 
 /// As [`Context::put`], but errors do not name the call.
 ///
@@ -137,8 +136,9 @@ impl World {
         pe < self.n_pes() && self.fabric().check(pe, byte, Access::Read).is_ok()
     }
 
-    /// Fails unless other PEs can write this one's `addresses`, or there are none.
-    pub fn check_writable(self, addresses: Range<usize>) -> Result<()> {
+    /// Fails unless other PEs can write this one's `slots`, or there are none.
+    pub fn check_writable<T: Pod>(self, slots: &[Slot<T>]) -> Result<()> {
+        let addresses = Source::from(slots).addresses();
         if !addresses.is_empty() {
             self.fabric().check(self.my_pe(), addresses, Access::Write)?;
         }

@@ -6,13 +6,15 @@ use std::collections::btree_map::{BTreeMap, Entry};
 use super::model::{LONGEST_STALLS, Report, Stalls};
 
 /// Adds up the `reports` of single processes, of which there is at least one.
-pub(super) fn merge(reports: Vec<Report>) -> Report {
-    let several = reports.len() > 1;
+pub(super) fn merge(mut reports: Vec<Report>) -> Report {
+    if reports.len() == 1 {
+        return reports.remove(0);
+    }
     let mut reports = reports.into_iter().enumerate().map(|(index, mut report)| {
         report.findings.iter_mut().for_each(|it| it.process = index);
         report.longest_stalls.iter_mut().for_each(|it| it.process = index);
         report.headroom.iter_mut().for_each(|it| it.process = index);
-        for warning in report.warnings.iter_mut().filter(|_| several) {
+        for warning in &mut report.warnings {
             warning.insert_str(0, &format!("process {}: ", report.pid));
         }
         report
@@ -35,9 +37,7 @@ pub(super) fn merge(reports: Vec<Report>) -> Report {
         job.longest_stalls.extend(report.longest_stalls);
     }
     job.stalls = Stalls::of(stalls);
-    if several {
-        add_up_rows(&mut job);
-    }
+    add_up_rows(&mut job);
     job.rank();
     job.longest_stalls.truncate(LONGEST_STALLS);
     job

@@ -32,6 +32,7 @@ use anyhow::{Context, Result, anyhow, bail};
 use uvm_runtime::internal;
 
 use self::model::Report;
+use self::replay::Detail;
 use self::timeline::Timeline;
 use crate::output;
 
@@ -53,7 +54,8 @@ pub(crate) struct Args {
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     args.check()?;
-    let analyses = args.files.iter().map(|file| analyse(file, args.outputs().next().is_some()));
+    let detail = if args.outputs().next().is_some() { Detail::Timeline } else { Detail::Headroom };
+    let analyses = args.files.iter().map(|file| analyse(file, detail));
     let (reports, timelines): (Vec<_>, Vec<_>) = analyses.collect::<Result<_>>()?;
     let report = job::merge(reports);
     text::warnings(&report).for_each(internal::warn);
@@ -121,7 +123,7 @@ fn identity(path: &Path) -> Option<(u64, u64, Option<&OsStr>)> {
 
 /// Prints a few lines on stderr about the trace at `path`, or about why it cannot be read.
 pub(crate) fn summarize(path: &Path) {
-    match analyse(path, false) {
+    match analyse(path, Detail::Summary) {
         Ok((report, _)) => text::summary(&report, path).into_iter().for_each(internal::warn),
         Err(error) => internal::warn(error),
     }
@@ -137,13 +139,13 @@ fn open(path: &Path) -> Result<File> {
     })
 }
 
-/// The timeline stays empty unless it is `plotted`.
-fn analyse(path: &Path, plotted: bool) -> Result<(Report, Timeline)> {
+/// The timeline stays empty unless `detail` asks for it.
+fn analyse(path: &Path, detail: Detail) -> Result<(Report, Timeline)> {
     let replayed = || {
         let progress = output::progress();
         progress.set_message("reading the trace");
         let (header, mut reader) = read::open(open(path)?)?;
-        let mut replay = replay::Replay::new(plotted);
+        let mut replay = replay::Replay::new(detail);
         while let Some(record) = reader.next()? {
             replay.add(record);
         }

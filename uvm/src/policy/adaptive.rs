@@ -66,10 +66,9 @@ struct Absence {
 #[derive(Debug)]
 pub(crate) struct Adaptive {
     residents: Fifo,
-    habits: FxHashMap<Chunk, (Habit, u64)>,
-    /// The residents by habit, and then by their turn in `habits`.
-    by_habit: BTreeMap<(Reverse<u32>, u64), Chunk>,
-    turn: u64,
+    habits: FxHashMap<Chunk, Habit>,
+    /// The residents by habit, and then by arrival.
+    by_habit: BTreeMap<(Reverse<u32>, Option<u64>), Chunk>,
     /// Spans used since the order was last needed, the latest last.
     named: Vec<Span>,
 
@@ -100,7 +99,6 @@ impl Adaptive {
             residents: Fifo::default(),
             habits: FxHashMap::default(),
             by_habit: BTreeMap::new(),
-            turn: 0,
             named: Vec::new(),
             now: 0,
             absences: FxHashMap::default(),
@@ -133,14 +131,13 @@ impl Adaptive {
     /// Makes `chunk` the newest resident.
     fn enter(&mut self, chunk: Chunk, habit: Habit) {
         self.residents.arrived(chunk);
-        self.turn += 1;
-        self.habits.insert(chunk, (habit, self.turn));
-        self.by_habit.insert((habit.rank(), self.turn), chunk);
+        self.habits.insert(chunk, habit);
+        self.by_habit.insert((habit.rank(), self.residents.arrival(chunk)), chunk);
     }
 
     fn take_habit(&mut self, chunk: Chunk) -> Habit {
-        let (habit, turn) = self.habits.remove(&chunk).unwrap_or_default();
-        self.by_habit.remove(&(habit.rank(), turn));
+        let habit = self.habits.remove(&chunk).unwrap_or_default();
+        self.by_habit.remove(&(habit.rank(), self.residents.arrival(chunk)));
         habit
     }
 
@@ -214,8 +211,8 @@ impl EvictionPolicy for Adaptive {
     }
 
     fn left(&mut self, chunk: Chunk, evicted: bool) {
-        self.residents.left(chunk, evicted);
         let habit = self.take_habit(chunk);
+        self.residents.left(chunk, evicted);
         if evicted {
             let rule = self.chooser_of(chunk);
             self.contest.evicted(rule, self.outlook());

@@ -25,9 +25,14 @@ impl Fifo {
         self.by_address.range(range).map(|(&chunk, _)| chunk)
     }
 
+    /// A number for the latest arrival of `chunk`, which is greater for later ones.
+    pub(crate) fn arrival(&self, chunk: Chunk) -> Option<u64> {
+        self.by_address.get(&chunk).copied()
+    }
+
     /// How many chunks have arrived after `chunk`.
     pub(crate) fn age(&self, chunk: Chunk) -> Option<u64> {
-        self.by_address.get(&chunk).map(|arrival| self.clock - arrival)
+        self.arrival(chunk).map(|arrival| self.clock - arrival)
     }
 }
 

@@ -64,24 +64,29 @@ impl Replay {
 
     fn findings(&self) -> Vec<Finding> {
         let mut findings = Vec::new();
-        for (name, Freed { row: buffer, evidence, runtime, language }) in &self.freed {
+        for freed @ Freed { row: buffer, evidence, runtime, language } in self.freed.values() {
             let pools = self.runtimes.get(runtime).map_or(&[][..], |runtime| &runtime.pools);
-            let mut rivals = Rivals::default();
-            // Only a buffer that comes back has rivals, and few do.
-            for (_, other) in
-                self.freed.iter().take_while(|_| evidence.returns() > 0).filter(|it| it.0 != name)
-            {
-                if other.runtime == *runtime && other.evidence.arrivals > 0 {
-                    rivals.arrivals += other.evidence.arrivals;
-                    rivals.returns += other.evidence.returns();
-                    rivals.uses = rivals.uses.saturating_add(other.evidence.uses);
-                    rivals.largest = rivals.largest.max(other.row.bytes);
-                }
-            }
-            let (language, sources) = (*language, &self.sources);
+            let (language, rivals, sources) = (*language, self.rivals_of(freed), &self.sources);
             findings.extend(Case { buffer, evidence, language, pools, rivals, sources }.findings());
         }
         findings
+    }
+
+    fn rivals_of(&self, buffer: &Freed) -> Rivals {
+        let mut rivals = Rivals::default();
+        // Only a buffer that comes back has rivals, and few do.
+        if buffer.evidence.returns() == 0 {
+            return rivals;
+        }
+        for Freed { row, evidence, runtime, .. } in self.freed.values() {
+            if row.name != buffer.row.name && *runtime == buffer.runtime && evidence.arrivals > 0 {
+                rivals.arrivals += evidence.arrivals;
+                rivals.returns += evidence.returns();
+                rivals.uses = rivals.uses.saturating_add(evidence.uses);
+                rivals.largest = rivals.largest.max(row.bytes);
+            }
+        }
+        rivals
     }
 
     fn headroom(&self) -> Vec<Headroom> {

@@ -1,7 +1,8 @@
 //! Playing a trace's records in order, and charging each to its buffer, kernel and source line.
 //!
-//! Memory grows with the allocations and the chunks in use, and by a word for each fault.
+//! Memory grows with the allocations and the chunks in use, and by a word for each fault or touch.
 
+mod allocations;
 mod finish;
 mod kernels;
 
@@ -13,15 +14,15 @@ use uvm_runtime::internal::trace::record::{
     Answer, Cause, Device, Event, Fault, Migration, Place, Reason, Record, Use,
 };
 
-use super::chunks::{Chunks, Evidence, ONGOING, Turn, Whereabouts};
+use self::allocations::{Freed, Live};
+use super::chunks::{Chunks, ONGOING, Turn, Whereabouts};
 use super::demand::Demand;
-use super::model::{Buffer, CHUNK, Kernel, LONGEST_STALLS, Paging, Totals};
-use super::symbols::{Language, SourceId, Sources};
+use super::model::{CHUNK, Kernel, LONGEST_STALLS, Paging, Totals};
+use super::symbols::{SourceId, Sources};
 use super::timeline::{self, Change, Occupancy, Timeline, Touch};
 
 /// Bounds the work for one record, whatever it claims.
 const WIDEST_WINDOW: usize = 256;
-const LINGERING: usize = 64;
 const MOST_CHUNKS: usize = 1 << 21;
 
 /// A device's memory. Its counts are in chunks.
@@ -46,31 +47,11 @@ impl Pool {
 #[derive(Default)]
 struct Runtime {
     pools: Vec<Pool>,
-    /// One for each pool.
+    /// One for each pool, if the headroom is wanted.
     demands: Vec<Demand>,
     /// Where its entries in [`Timeline::pools`] begin, the host's first.
     plotted_at: usize,
     ended: bool,
-}
-
-/// An allocation that has not been freed, or only lately.
-struct Live {
-    /// Its place in [`Timeline::allocations`].
-    id: usize,
-    runtime: u32,
-    source: SourceId,
-    is_managed: bool,
-    is_freed: bool,
-    paging: Paging,
-    chunks: Chunks,
-}
-
-/// What is known of the freed allocations that share a name.
-struct Freed {
-    row: Buffer,
-    evidence: Evidence,
-    runtime: u32,
-    language: Language,
 }
 
 /// What a request, or all those of a source line, did.
@@ -89,9 +70,19 @@ struct Open {
     ranges: Vec<Use>,
 }
 
+/// How much is worked out. Each includes those before it.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(super) enum Detail {
+    /// Totals, findings and tables.
+    #[default]
+    Summary,
+    Headroom,
+    Timeline,
+}
+
 #[derive(Default)]
 pub(super) struct Replay {
-    plotted: bool,
+    detail: Detail,
     turn: Turn,
     now: u64,
     exited: bool,
@@ -117,8 +108,12 @@ pub(super) struct Replay {
 }
 
 impl Replay {
-    pub(super) fn new(plotted: bool) -> Self {
-        Self { plotted, ..Self::default() }
+    pub(super) fn new(detail: Detail) -> Self {
+        Self { detail, ..Self::default() }
+    }
+
+    fn is_plotted(&self) -> bool {
+        self.detail == Detail::Timeline
     }
 
     pub(super) fn add(&mut self, Record { event, time, runtime }: Record) {
@@ -207,80 +202,9 @@ impl Replay {
             let name = format!("{}{of}", place.location());
             self.timeline.pools.push(Occupancy { name, place, capacity, steps: Vec::new() });
         }
-        let demands = pools.iter().map(|_| Demand::default()).collect();
+        let followed = if self.detail >= Detail::Headroom { pools.len() } else { 0 };
+        let demands = (0..followed).map(|_| Demand::default()).collect();
         self.runtimes.insert(runtime, Runtime { pools, demands, plotted_at, ended: false });
-    }
-
-    fn allocate(&mut self, runtime: u32, address: u64, bytes: u64, source: SourceId) -> &mut Live {
-        let reused = self.start_of(address).unwrap_or(address)..address.saturating_add(bytes);
-        let earlier = self.live.range(reused).filter(|(_, live)| live.is_freed).map(|(&at, _)| at);
-        earlier.chain([address]).collect::<Vec<_>>().into_iter().for_each(|at| self.retire(at));
-        let (id, name) = (self.timeline.allocations.len(), self.sources[source].label.clone());
-        let (from, until) = (self.now, self.now);
-        self.timeline.allocations.push(timeline::Allocation { name, address, bytes, from, until });
-        let (paging, chunks) = Default::default();
-        let live = Live { id, runtime, source, is_managed: true, is_freed: false, paging, chunks };
-        self.live.entry(address).or_insert(live)
-    }
-
-    /// The allocation that `address` lies in. If its record was dropped, one is made up.
-    fn allocation(&mut self, runtime: u32, address: u64) -> &mut Live {
-        let start = self.start_of(address).unwrap_or_else(|| {
-            let (start, source) = (address - address % CHUNK, self.sources.unknown());
-            self.allocate(runtime, start, CHUNK, source);
-            start
-        });
-        self.live.get_mut(&start).expect("it was just found")
-    }
-
-    fn start_of(&self, address: u64) -> Option<u64> {
-        let (&start, live) = self.live.range(..=address).next_back()?;
-        (address - start < self.timeline.allocations[live.id].bytes).then_some(start)
-    }
-
-    fn free(&mut self, address: u64) {
-        self.mark_freed(address);
-        self.lingering.push_back(address);
-        if self.lingering.len() > LINGERING
-            && let Some(oldest) = self.lingering.pop_front()
-            && self.live.get(&oldest).is_some_and(|live| live.is_freed)
-        {
-            self.retire(oldest);
-        }
-    }
-
-    fn mark_freed(&mut self, address: u64) {
-        let Some(live) = self.live.get_mut(&address).filter(|live| !live.is_freed) else { return };
-        let allocation = &mut self.timeline.allocations[live.id];
-        (live.is_freed, allocation.until) = (true, self.now);
-        for demand in
-            self.runtimes.get_mut(&live.runtime).into_iter().flat_map(|it| &mut it.demands)
-        {
-            demand.free(address..address.saturating_add(allocation.bytes));
-        }
-    }
-
-    /// Adds the allocation at `address` to the row for its name.
-    fn retire(&mut self, address: u64) {
-        self.mark_freed(address);
-        let Some(Live { id, runtime, source, paging, chunks, .. }) = self.live.remove(&address)
-        else {
-            return;
-        };
-        let (allocation, source) = (&self.timeline.allocations[id], &self.sources[source]);
-        let freed = self.freed.entry(allocation.name.clone()).or_insert_with_key(|name| Freed {
-            row: Buffer { name: name.clone(), source: source.label.clone(), ..Buffer::default() },
-            evidence: Evidence::default(),
-            runtime,
-            language: source.language,
-        });
-        freed.row.allocations += 1;
-        freed.row.bytes = freed.row.bytes.max(allocation.bytes);
-        freed.row.paging += paging;
-        if paging.evictions > 0 {
-            freed.runtime = runtime;
-        }
-        freed.evidence.merge(chunks.into_evidence());
     }
 
     fn begin(
@@ -335,7 +259,7 @@ impl Replay {
         if request.name.is_some() {
             self.ended.push(open);
         }
-        if self.plotted {
+        if self.is_plotted() {
             self.timeline.requests.push(request);
         }
     }
@@ -435,7 +359,9 @@ impl Replay {
             self.longest.truncate(LONGEST_STALLS);
         }
         self.charge_line(source, effects);
-        self.timeline.faults.extend(self.plotted.then_some(touch));
+        if self.is_plotted() {
+            self.timeline.faults.push(touch);
+        }
     }
 
     fn migration(&mut self, runtime: u32, migration: &Migration) {
@@ -454,7 +380,7 @@ impl Replay {
         self.charge(runtime, address, request, paging);
         self.totals.migrations += 1;
         self.totals.bytes_between_devices += if from == Place::HOST { 0 } else { bytes_to_device };
-        if self.plotted {
+        if self.is_plotted() {
             self.timeline.migration(self.now, migration);
         }
     }
@@ -491,12 +417,13 @@ impl Replay {
         let step =
             |total: u64, was: bool, is: bool| (total + u64::from(is)).saturating_sub(was.into());
 
+        let is_plotted = self.is_plotted();
         let Some(runtime) = self.runtimes.get_mut(&runtime) else { return };
         for (pool, place) in runtime.pools.iter_mut().zip((0..).map(Place)) {
             pool.wanted = step(pool.wanted, before.wanted.contains(place), wanted.contains(place));
             pool.most_wanted = pool.most_wanted.max(pool.wanted);
         }
-        if self.plotted {
+        if is_plotted {
             self.timeline.changes.push(Change { time: self.now, address, places });
             let pools = self.timeline.pools.iter_mut().skip(runtime.plotted_at);
             for pool in pools.take(runtime.pools.len() + 1) {

@@ -61,7 +61,6 @@ class Pager:
         self._lock = threading.RLock()
         self._use_ended = threading.Condition(self._lock)
         self._uses: dict[_Use, None] = {}
-        self._is_awaited = False
         self._exposed: dict[int, _Use] = {}
         """By thread, what it has been given the address of."""
         self._hold: _native.Hold | None = None
@@ -217,7 +216,6 @@ class Pager:
 
     def _wait_for_others(self) -> bool:
         """Says whether a use has ended, or one is sure to."""
-        self._is_awaited = True
         return self._use_ended.wait(PATIENCE) or not all(use.is_call for use in [*self._uses])
 
     def _end(self, use: _Use) -> None:
@@ -226,9 +224,7 @@ class Pager:
             if use.step or exposed:
                 self._follow_stream()
             self._uses.pop(use, None)
-            if self._is_awaited:
-                self._use_ended.notify_all()
-                self._is_awaited = False
+            self._use_ended.notify_all()
             if exposed:
                 del self._exposed[use.thread]
             for request in use.writes:
