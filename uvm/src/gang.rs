@@ -20,6 +20,8 @@ use crate::sys::thread::{die, forked, spawn};
 /// Whether helpers leave other work for this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
+    /// The program is running, and nothing waits for this yet.
+    Background,
     /// Helpers come when they are free.
     Normal,
     /// Helpers come as soon as they finish a step.
@@ -145,7 +147,7 @@ impl Shared {
             MutexGuard::unlocked(&mut queue, || {
                 drain(step, || {
                     called_away =
-                        priority == Priority::Normal && self.calling.load(Ordering::Relaxed) > 0;
+                        priority < Priority::Urgent && self.calling.load(Ordering::Relaxed) > 0;
                     !called_away
                 });
             });

@@ -75,9 +75,16 @@ pub(crate) mod cuda {
     use super::{Event, Result};
 
     pub(crate) enum GpuKernel {}
+    pub(crate) enum Leader {}
 
     impl GpuKernel {
-        pub(crate) fn start_if_ready(&mut self, _: &Event) {}
+        pub(crate) fn start_if_ready(&mut self, _: &Event, _: Option<Leader>) -> Option<Leader> {
+            match *self {}
+        }
+
+        pub(crate) fn has_started(&self) -> bool {
+            match *self {}
+        }
 
         pub(crate) fn execute(self, _: &Event) -> Result<()> {
             match self {}

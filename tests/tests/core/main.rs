@@ -3,4 +3,5 @@
 #![allow(unsafe_code)]
 
 mod migration;
+mod scans;
 mod stress;

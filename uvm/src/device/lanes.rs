@@ -25,7 +25,10 @@ impl Link for Lanes {
     unsafe fn start(&self, transfers: &[Transfer], priority: Priority) -> Completion {
         // With few cores, a lane that is woken for part of one chunk would get in the faulter's way.
         let threads = transfers.len() * (self.0.size() / 2).clamp(1, PIECES);
-        self.0.for_each(transfers.len() * PIECES, threads, priority, |index| {
+        // The program needs cores, and its share of the memory's speed.
+        let most =
+            if priority == Priority::Background { self.0.size().div_ceil(4) } else { threads };
+        self.0.for_each(transfers.len() * PIECES, threads.min(most), priority, |index| {
             let (transfer, offset) = (transfers[index / PIECES], index % PIECES * PIECE);
             let to = transfer.to.pointer().wrapping_add(offset);
             // SAFETY: the caller gave us both frames, and each index is a different piece.

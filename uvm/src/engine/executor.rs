@@ -14,7 +14,7 @@ use crossbeam::channel::Sender;
 use super::planner::{
     Action, Cause, Change, ChangeKind, Job, Leg, Move, Next, Outcome, frames_needed,
 };
-use super::tables::Tables;
+use super::tables::{Lead, Settling, Tables};
 use crate::device::{Completion, Frame, Hardware, Transfer, Vacant};
 use crate::gang::Priority;
 use crate::pages::{Placed, Shared};
@@ -36,6 +36,8 @@ pub(super) struct Executor {
     pub(super) read_ahead: usize,
     /// Rung when the housekeeper has work.
     bell: Sender<()>,
+    /// Reaches the threads that fetch leads, if there are any.
+    pub(super) leads: Option<Sender<Lead>>,
 }
 
 /// What a closure that is waiting on the tables says each time that it is called.
@@ -56,7 +58,7 @@ impl Executor {
         bell: Sender<()>,
     ) -> Self {
         let (tables, changed) = (Mutex::new(tables), Condvar::new());
-        Self { tables, changed, hardware, advisers, tracer, read_ahead, bell }
+        Self { tables, changed, hardware, advisers, tracer, read_ahead, bell, leads: None }
     }
 
     /// Calls `change` under the lock.
@@ -64,7 +66,16 @@ impl Executor {
         self.apply(&mut self.tables.lock(), change)
     }
 
-    /// The same, unless another thread has the lock.
+    /// The same, once the leads that are under way have been fetched.
+    pub(super) fn settled<R>(&self, change: impl FnOnce(&mut Tables) -> R) -> R {
+        let (mut settling, mut change) = (Settling::default(), Some(change));
+        self.wait(|tables| match change.take_if(|_| settling.is_over(&tables.leads)) {
+            Some(change) => Poll::Ready(change(tables)),
+            None => Poll::Pending(None),
+        })
+    }
+
+    /// As [`update`](Self::update), unless another thread has the lock.
     pub(super) fn try_update<R>(&self, change: impl FnOnce(&mut Tables) -> R) -> Option<R> {
         Some(self.apply(&mut self.tables.try_lock()?, change))
     }
@@ -94,6 +105,10 @@ impl Executor {
         for (device, news) in tables.outbox.news.drain(..) {
             self.advisers.post(device, news);
         }
+        for lead in tables.outbox.leads.drain(..) {
+            let leads = self.leads.as_ref().expect("leads begin only if there is a thread");
+            leads.send(lead).expect("the thread outlasts the sender");
+        }
         if tables.summon_housekeeper() {
             _ = self.bell.try_send(());
         }
@@ -104,14 +119,38 @@ impl Executor {
     }
 
     /// Runs the job whose legs `plan` returns. No other thread sees the tables between `plan` and
-    /// the job's first step.
+    /// the job's first step. Unless it serves a fault, it first waits for the leads under way.
     pub(super) fn run(
         &self,
         cause: Cause,
         plan: impl FnOnce(&mut Tables) -> Vec<Leg>,
     ) -> Result<()> {
-        let (mut plan, mut execution) = (Some(plan), Execution::new(self, cause));
+        self.carry_out(Execution::new(self, cause), plan)
+    }
+
+    /// The same for a job that nothing waits for yet.
+    pub(super) fn run_in_background(
+        &self,
+        cause: Cause,
+        plan: impl FnOnce(&mut Tables) -> Vec<Leg>,
+    ) -> Result<()> {
+        self.carry_out(
+            Execution { priority: Priority::Background, ..Execution::new(self, cause) },
+            plan,
+        )
+    }
+
+    fn carry_out(
+        &self,
+        mut execution: Execution<'_>,
+        plan: impl FnOnce(&mut Tables) -> Vec<Leg>,
+    ) -> Result<()> {
+        let (mut plan, is_fault) = (Some(plan), matches!(execution.job.cause(), Cause::Fault(_)));
+        let mut settling = Settling::default();
         let mut decide = |execution: &mut Execution<'_>, tables: &mut Tables| {
+            if !is_fault && !settling.is_over(&tables.leads) {
+                return Poll::Pending(None);
+            }
             plan.take().into_iter().for_each(|plan| execution.job.set_legs(plan(tables)));
             execution.decide(tables)
         };

@@ -2,16 +2,17 @@
 
 use std::sync::Once;
 
+use super::ahead;
 use super::executor::{Executor, Poll};
 use super::planner::{Aim, Cause, Leg};
 use super::tables::reservations::{Kind, Request, Stall, Verdict};
-use super::tables::{Need, Tables};
+use super::tables::{Lead, Need, Tables};
 use crate::pages::Fault;
 use crate::policy::Miss;
 use crate::sys::process::warn;
 use crate::sys::thread::die;
 use crate::trace::record::Answer;
-use crate::{Chunk, Error, Location, Span, sync};
+use crate::{Chunk, Error, Location, Span, sync, trace};
 
 /// A fault that is being served.
 struct Serving {
@@ -22,6 +23,8 @@ struct Serving {
     answer: Answer,
     /// The chunks whose waiting threads are to be woken.
     window: Span,
+    /// The lead whose marker it has touched.
+    lead: Option<Lead>,
 }
 
 /// What a fault needs next.
@@ -46,18 +49,25 @@ enum Finding {
 pub(super) fn serve(executor: &Executor, fault: Fault) {
     let (pages, chunk) = (&executor.hardware.pages, fault.chunk());
     let traced = executor.tracer.begin_fault(&fault);
-    let Some(mut serving) = executor.update(|tables| Serving::begin(tables, fault)) else {
+    let Some(mut serving) =
+        executor.update(|tables| Serving::begin(tables, fault, executor.read_ahead))
+    else {
         return pages.wake(chunk.into());
     };
-    let mut failure = None;
+    serving.lead.filter(|_| traced.is_some()).inspect(|lead| trace::resume_request(lead.request));
+    let (mut failure, mut missed) = (None, None);
     let finding = loop {
         let miss = match executor.wait(|tables| serving.examine(tables, executor.read_ahead)) {
             Finding::Miss(miss) => miss,
             finding => break finding,
         };
         failure.take().inspect(|error| serving.report(error));
-        let alone = executor.read_ahead <= 1 || serving.attempts > 0;
-        serving.window = if alone { chunk.into() } else { executor.advisers.window(&miss) };
+        missed = Some(miss);
+        serving.window = match serving.lead {
+            _ if executor.read_ahead <= 1 || serving.attempts > 0 => chunk.into(),
+            Some(lead) => lead.span.intersection(miss.allocation),
+            None => executor.advisers.window(&miss),
+        };
         failure =
             executor.run(Cause::Fault(miss.side), |tables| vec![serving.plan(tables, &miss)]).err();
     };
@@ -70,6 +80,7 @@ pub(super) fn serve(executor: &Executor, fault: Fault) {
     let served = owned || matches!(finding, Finding::Served);
     executor.update(|tables| {
         if served {
+            serving.go_on(tables, missed.filter(|_| executor.leads.is_some()));
             tables.journal.fault(&fault, serving.side, serving.answer, serving.window, traced);
         }
         // Only a real delivery counts, or late messages could keep cancelling each other.
@@ -113,7 +124,7 @@ pub(super) fn serve_queued(executor: &Executor) {
 
 impl Serving {
     /// Returns none for a message that has almost surely outlived its run. A real one comes again.
-    fn begin(tables: &mut Tables, fault: Fault) -> Option<Self> {
+    fn begin(tables: &mut Tables, fault: Fault, read_ahead: usize) -> Option<Self> {
         let (employer, epoch) = tables.runs.employer(fault.thread);
         let (running, repeat) =
             (tables.runs.is_active(employer), tables.progress.is_repeat(&fault, epoch));
@@ -121,8 +132,25 @@ impl Serving {
             tables.chunks.update(fault.chunk(), |state| state.wanted += 1);
             let (side, window) =
                 (if running { employer } else { Location::Host }, fault.chunk().into());
-            Self { fault, side, attempts: 0, answer: Answer::Joined, window }
+            let lead = tables.leads.reach(fault.chunk(), side).filter(|lead| {
+                let is_there = tables.chunks.get(lead.marker()).frame(side).is_some();
+                is_there || tables.leads.is_fetching(lead.span)
+            });
+            if let Some(lead) = lead {
+                ahead::after_lead(tables, lead, read_ahead);
+                tables.announce();
+            }
+            Self { fault, side, attempts: 0, answer: Answer::Joined, window, lead }
         })
+    }
+
+    /// Accounts for the lead that the fault has reached, or begins one after what it has `missed`.
+    fn go_on(&mut self, tables: &mut Tables, missed: Option<Miss>) {
+        match (self.lead, missed, self.answer) {
+            (Some(_), _, Answer::Remapped) => self.answer = Answer::Fetched,
+            (None, Some(miss), Answer::Fetched) => ahead::after_window(tables, &miss, self.window),
+            _ => {}
+        }
     }
 
     fn examine(&self, tables: &mut Tables, read_ahead: usize) -> Poll<Finding> {
@@ -146,7 +174,7 @@ impl Serving {
         if let Some(gpu) = tables.reserved_at(chunk).filter(|&at| !tables.is_mappable(at)) {
             return Poll::Ready(self.queue(tables, gpu));
         }
-        if busy {
+        if busy || tables.leads.is_fetching(chunk.into()) {
             return Poll::Pending(None);
         }
         tables.chunks.update(chunk, |state| state.busy = true);

@@ -5,13 +5,14 @@
 //! | [`tables`] | What is known: chunk states, capacity, reservations and runs |
 //! | [`planner`] | From a job and the tables to the next action. It does nothing else |
 //! | [`executor`] | Owns the lock, and takes the planner's actions outside it |
-//! | [`fault`], [`reserve`], [`run`], [`housekeeper`] | Turn what happens into jobs |
+//! | [`fault`], [`ahead`], [`reserve`], [`run`], [`housekeeper`] | Turn what happens into jobs |
 //! | [`allocation`], [`requests`] | The handles and calls that `uvm-runtime` uses |
 //! | [`plain`] | Memory that only the GPU reaches, which shares its capacity with the chunks |
 //!
 //! A fault goes from the service to [`fault`], which decides where the chunk should be, and from
 //! there to the [`executor`] and its [`planner`]. A prefetch starts in [`requests`] instead.
 
+mod ahead;
 mod allocation;
 mod executor;
 mod fault;
@@ -81,7 +82,8 @@ impl Engine {
 
     /// What has happened so far.
     pub fn counters(&self) -> Counters {
-        let mut counters = self.update(|tables| tables.journal.counters()).unwrap_or_default();
+        let count = |executor: &Executor| executor.settled(|tables| tables.journal.counters());
+        let mut counters = self.executor().map(count).unwrap_or_default();
         counters.policy_failures = self.policy_failures.load(Ordering::Relaxed);
         counters
     }

@@ -8,7 +8,7 @@ use rangemap::RangeSet;
 use super::planner::{Aim, Application, Cause, Leg};
 use super::tables::Tables;
 use super::tables::reservations::Ticket;
-use super::{Engine, Piece, reserve, run};
+use super::{Engine, Piece, housekeeper, reserve, run};
 use crate::trace::record::{Entry, Event, Use};
 use crate::trace::{self, Caller};
 use crate::{Access, Advice, CHUNK_SIZE, Location, RangeInfo, Residency, Result, Span, ThreadId};
@@ -107,12 +107,32 @@ impl Engine {
         Ok(Loan { engine: Arc::clone(self), ticket: Some(ticket), _pieces: pieces })
     }
 
-    /// Lends `pieces`, which are this engine's, to work that the calling thread submits to a GPU,
+    /// Lets `device` hold `bytes`, which is at most what it was opened with. If it has more, all
+    /// that is not lent leaves it. Returns false, and keeps the old capacity, if that is not enough.
+    pub fn resize(&self, device: usize, bytes: usize) -> Result<bool> {
+        let (executor, device) = (self.executor()?, Location::Device(device));
+        let resize = |tables: &mut Tables| {
+            tables.announce();
+            tables.ledger(device).resize(bytes / CHUNK_SIZE)
+        };
+        if executor.update(resize) {
+            return Ok(true);
+        }
+        executor.run(Cause::Prefetch, |tables| {
+            let residents = tables.ledger(device).residents().iter().copied();
+            vec![Leg::new(Aim::Bring(Location::Host, Access::Write), residents)]
+        })?;
+        housekeeper::release(executor, Span::EVERYTHING, Duration::ZERO);
+        Ok(executor.update(resize))
+    }
+
+    /// Lends `pieces`, which are this engine's, to work that `submitter` has queued for a GPU,
     /// if there is nothing to wait for, move, check or trace, and nobody to overtake.
     pub fn lend_if_ready(
         self: &Arc<Self>,
         device: usize,
         pieces: &[(Piece, Access)],
+        submitter: ThreadId,
     ) -> Option<Loan> {
         let (device, executor) = (Location::Device(device), self.executor().ok()?);
         if self.tracer().is_on() || executor.hardware.table(device).is_checked() {
@@ -121,7 +141,7 @@ impl Engine {
         let application = Application {
             device,
             ranges: spans(pieces),
-            thread: ThreadId::current(),
+            thread: submitter,
             kept: None,
             insists: false,
             thrifty: false,
@@ -310,7 +330,7 @@ impl Piece {
             return Ok(RangeInfo { force_host: true, chunks, ..RangeInfo::default() });
         }
         let mut chunks = vec![Residency::NOWHERE; span.len()];
-        self.engine().update(|tables| {
+        Ok(self.engine().executor()?.settled(|tables| {
             for (chunk, state) in tables.chunks.within(span) {
                 chunks[Span::from(span.start()..chunk).len()] = state.residency();
             }
@@ -321,6 +341,6 @@ impl Piece {
                 bytes_in_place: in_place.count() * CHUNK_SIZE,
                 ..tables.hints.describe(span, chunks)
             }
-        })
+        }))
     }
 }

@@ -52,7 +52,7 @@ impl Run {
 /// Failures are ignored: a chunk left mapped is reached in place, and one left parked faults.
 pub(super) fn prepare(executor: &Executor, device: Location, arguments: &[Span], narrow: bool) {
     executor.allow_head_start();
-    let is_ready = executor.update(|tables| {
+    let is_ready = executor.settled(|tables| {
         announce(tables, device, arguments);
         legs(tables, device, arguments, narrow).iter().all(Leg::is_done)
     });

@@ -1,11 +1,14 @@
 //! Building an engine from its configuration.
 
+use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use crossbeam::channel::{bounded, unbounded};
+
 use super::executor::Executor;
 use super::tables::{DeviceTables, Ledger, Tables};
-use super::{Engine, housekeeper};
+use super::{Engine, ahead, housekeeper};
 use crate::chunk::MAX_DEVICES;
 use crate::device::frames::Frames;
 use crate::device::lanes::Lanes;
@@ -74,6 +77,8 @@ impl Engine {
         let hardware = Hardware { pages, places };
         let gpu = hardware.gpu().map(|(gpu, _)| gpu);
 
+        // A custom policy alone decides what comes early.
+        let (leads, begun) = config.custom_read_ahead.is_none().then(unbounded).unzip();
         let policy_failures = Arc::default();
         let advisers = advisers(&mut config, &devices, &policy_failures)?;
         let tracer = Tracer::new(&config, &devices)?;
@@ -90,9 +95,14 @@ impl Engine {
             Journal::new(tracer.clone()),
         );
         let read_ahead = config.read_ahead.unwrap_or((16 * lanes.size()).clamp(64, 256));
-        let (bell, rings) = crossbeam::channel::bounded(1);
-        let executor =
-            Arc::new(Executor::new(tables, hardware, advisers, tracer, read_ahead, bell));
+        let (bell, rings) = bounded(1);
+        let mut executor = Executor::new(tables, hardware, advisers, tracer, read_ahead, bell);
+        executor.leads = leads;
+        let executor = Arc::new(executor);
+        // A GPU's link would be idle between two leads. Copy lanes must be, while chunks are mapped.
+        for begun in iter::repeat_n(begun, if gpu.is_some() { 2 } else { 1 }).flatten() {
+            ahead::start(Arc::downgrade(&executor), begun)?;
+        }
         gpu.map(|gpu| housekeeper::start(Arc::downgrade(&executor), gpu, rings)).transpose()?;
         Ok(Arc::new(Self { space, mover, devices, policy_failures, executor }))
     }

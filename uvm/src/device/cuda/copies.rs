@@ -14,7 +14,7 @@ use crate::{CHUNK_SIZE, Error, Result};
 #[derive(Debug)]
 pub(super) struct CopyEngines {
     context: &'static Context,
-    /// A stream for each priority and each direction, so that none waits for another.
+    /// Streams for faults and for the rest, one for each direction, so that none waits for another.
     streams: [[Stream; 2]; 2],
 }
 
@@ -34,7 +34,9 @@ impl Link for CopyEngines {
     unsafe fn start(&self, transfers: &[Transfer], priority: Priority) -> Completion {
         const DOING: &str = "copying between the host and the GPU";
         let (mut outcome, mut markers) = (Ok(()), Vec::new());
-        for (inbound, stream) in [false, true].into_iter().zip(&self.streams[priority as usize]) {
+        for (inbound, stream) in
+            [false, true].into_iter().zip(&self.streams[usize::from(priority == Priority::Urgent)])
+        {
             let wave: Vec<_> = transfers.iter().filter(|t| t.inbound == inbound).collect();
             if wave.is_empty() {
                 continue;

@@ -70,6 +70,8 @@ pub(crate) struct Leg {
     pub(crate) chunks: RangeSet<Chunk>,
     /// How long to wait for running kernels, if they keep an extent from being withdrawn.
     pub(super) patience: Duration,
+    /// False if a fault's chunks are to be left parked.
+    maps: bool,
     /// Those still to do, the most urgent first.
     queue: VecDeque<Span>,
 }
@@ -86,11 +88,15 @@ impl Leg {
             }
         }
         let chunks = queue.iter().map(|span| span.range()).collect();
-        Self { aim, chunks, patience: Duration::ZERO, queue }
+        Self { aim, chunks, patience: Duration::ZERO, maps: true, queue }
     }
 
     pub(crate) fn patient(self, patience: Duration) -> Self {
         Self { patience, ..self }
+    }
+
+    pub(crate) fn unmapped(self) -> Self {
+        Self { maps: false, ..self }
     }
 
     pub(crate) fn spans(&self) -> impl Iterator<Item = Span> {
@@ -145,7 +151,7 @@ impl Leg {
                     // The run has ended, so the message was stale.
                     Cause::Fault(side) if !tables.runs.is_active(side) => return Turn::Skip,
                     // Read-ahead is not worth waiting for.
-                    Cause::Fault(_) => (reserved.is_none_or(|at| at == location), true, false),
+                    Cause::Fault(_) => (reserved.is_none_or(|at| at == location), self.maps, false),
                     _ if reserved.is_none() && state.wanted > 0 => return Turn::Wait,
                     _ => (reserved.is_none(), location == Location::Host, true),
                 };

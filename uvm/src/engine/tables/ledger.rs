@@ -105,6 +105,17 @@ impl Ledger {
         (self.capacity, self.aside) = (self.capacity + chunks, self.aside - chunks);
     }
 
+    /// Changes the capacity, unless the extents have more than that.
+    #[must_use]
+    pub(crate) fn resize(&mut self, capacity: usize) -> bool {
+        self.relax();
+        let fits = self.capacity - self.vacancy() <= capacity;
+        if fits {
+            self.capacity = capacity;
+        }
+        fits
+    }
+
     /// The number of chunks that are in use, plain memory included.
     pub(crate) fn occupancy(&self) -> usize {
         self.used + self.aside

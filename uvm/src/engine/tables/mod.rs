@@ -5,6 +5,7 @@
 //! [`Outbox`], which the executor empties.
 
 mod chunks;
+mod leads;
 mod ledger;
 mod progress;
 pub(super) mod reservations;
@@ -17,6 +18,8 @@ use std::fmt::Debug;
 use rangemap::{RangeMap, RangeSet};
 
 use self::chunks::ChunkTable;
+use self::leads::Leads;
+pub(super) use self::leads::{Lead, Settling};
 pub(super) use self::ledger::{Ledger, Need};
 use self::progress::Progress;
 use self::reservations::Reservations;
@@ -40,6 +43,7 @@ pub(super) struct Tables {
     pub(super) reservations: Reservations,
     pub(super) runs: Runs,
     pub(super) progress: Progress,
+    pub(super) leads: Leads,
     pub(super) journal: Journal,
     pub(super) outbox: Outbox,
     /// Freed allocations that the GPU still reaches, each with what frees its addresses when dropped.
@@ -70,6 +74,8 @@ pub(super) struct Outbox {
     pub(super) freed: Vec<(Location, Frame, bool)>,
     /// What the eviction policies should hear.
     pub(super) news: Vec<(Location, News)>,
+    /// What is to be fetched in the background.
+    pub(super) leads: Vec<Lead>,
 }
 
 impl DeviceTables {
