@@ -1,5 +1,5 @@
-// The kernels behind Stream::copy and Stream::fill. Any grid of at least 16 threads works.
-// scripts/ptx compiles this file.
+// The kernels behind Stream::copy, Stream::fill and the evictions of `uvm exec`. Any grid of at
+// least 16 threads works. scripts/ptx compiles this file.
 
 typedef unsigned long long u64;
 
@@ -44,4 +44,21 @@ extern "C" __global__ void uvm_fill(char *to, u64 word, u64 bytes) {
         ((ulonglong2 *)(to + parts.head))[i] = make_ulonglong2(word, word);
     if (rank() < parts.head) to[rank()] = word >> (u64)(to + rank()) % 8 * 8;
     if (parts.tail + rank() < bytes) to[parts.tail + rank()] = word >> rank() % 8 * 8;
+}
+
+// Copies whole tiles of one word for each thread. A block begins one at most every `period` ns.
+extern "C" __global__ void uvm_paced_copy(ulonglong2 *to, const ulonglong2 *from, u64 bytes,
+                                          u64 period) {
+    auto now = [] {
+        u64 time;
+        asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+        return time;
+    };
+    u64 began = now(), due = 0;
+    for (u64 i = rank(); i < bytes / sizeof *to; i += threads()) {
+        to[i] = from[i];
+        due += period;
+        while (threadIdx.x == 0 && now() - began < due) {}
+        __syncthreads();
+    }
 }

@@ -4,18 +4,21 @@
 //! and reach some of its addresses with the CPU, which would fault inside the driver.
 
 use std::collections::BTreeMap;
-use std::ffi::c_void;
 use std::ptr;
 
 use parking_lot::Mutex;
 use uvm::cuda::{Context, Stream as CudaStream, sys as cu};
 
-use super::{Function, Module};
+use super::{Function, Geometry, Module, Params};
 use crate::{MIB, Result};
+
+/// The bytes that a thread copies at a time.
+const WORD: usize = 16;
 
 #[derive(Clone, Debug)]
 struct Kernels {
     copy: Function,
+    paced_copy: Function,
     fill: Function,
 }
 
@@ -39,8 +42,11 @@ impl Kernels {
             return Ok(kernels.clone());
         }
         let module = Module::load(context, concat!(include_str!("copier.ptx"), "\0").as_bytes())?;
-        let kernels =
-            Self { copy: module.function("uvm_copy")?, fill: module.function("uvm_fill")? };
+        let kernels = Self {
+            copy: module.function("uvm_copy")?,
+            paced_copy: module.function("uvm_paced_copy")?,
+            fill: module.function("uvm_fill")?,
+        };
         let first = LOADED.lock().entry(context.ordinal()).or_insert(kernels.clone()).clone();
         Ok(first)
     }
@@ -49,21 +55,37 @@ impl Kernels {
     ///
     /// As [`Operation::queue`].
     unsafe fn queue(&self, operation: Operation, stream: cu::CUstream) -> Result<()> {
-        const THREADS: u32 = 256;
+        const THREADS: usize = 256;
         const MOST_BLOCKS: usize = 4096;
-        let (kernel, mut values) = match operation {
+        let (kernel, values) = match operation {
             Operation::Copy { to, from, bytes } => (&self.copy, [to, from, bytes]),
             Operation::Fill { to, word, bytes } => {
                 (&self.fill, [to, usize::from_le_bytes(word), bytes])
             }
         };
-        let blocks = values[2].div_ceil(16 * THREADS as usize).clamp(1, MOST_BLOCKS) as u32;
-        let mut params = values.each_mut().map(|value| ptr::from_mut(value).cast::<c_void>());
-        let (params, extra) = (params.as_mut_ptr(), ptr::null_mut());
-        // SAFETY: both kernels take these three parameters, and the caller vouches for the rest.
-        kernel.context().call("starting on the GPU", || unsafe {
-            cu::cuLaunchKernel(kernel.raw(), blocks, 1, 1, THREADS, 1, 1, 0, stream, params, extra)
-        })
+        let geometry =
+            Geometry::new(values[2].div_ceil(WORD * THREADS).clamp(1, MOST_BLOCKS), THREADS);
+        let params = values.into_iter().fold(Params::new(), Params::value);
+        // SAFETY: those are the kernel's parameters, and the caller vouches for the rest.
+        unsafe { kernel.start(stream, geometry, &params, 0) }
+    }
+}
+
+/// A [`PacedCopy`](uvm::plain::PacedCopy) of whole chunks.
+pub(crate) unsafe fn paced_copy(
+    gpu: &'static Context,
+    stream: cu::CUstream,
+    [to, from]: [usize; 2],
+    bytes: usize,
+    speed: f32,
+) -> Result<()> {
+    const BLOCKS: usize = 8;
+    const THREADS: usize = 1024;
+    let period = (1e9 * (BLOCKS * THREADS * WORD) as f32 / speed) as usize;
+    let params = [to, from, bytes, period].into_iter().fold(Params::new(), Params::value);
+    // SAFETY: those are the kernel's parameters, and the caller vouches for the rest.
+    unsafe {
+        Kernels::get(gpu)?.paced_copy.start(stream, Geometry::new(BLOCKS, THREADS), &params, 0)
     }
 }
 

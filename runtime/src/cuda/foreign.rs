@@ -1,6 +1,6 @@
-//! Ending loans when work on the program's own CUDA streams is done.
+//! The program's own CUDA streams: queueing on them, and ending loans when their work is done.
 //!
-//! One thread polls all of them. A blocking wait for one would hold up loans on other streams, and
+//! One thread polls for all such loans. A blocking wait for one would hold up loans on other streams, and
 //! a stream callback may neither call the driver nor learn of an error.
 
 use std::collections::HashMap;
@@ -13,7 +13,38 @@ use parking_lot::Mutex;
 use uvm::cuda::{Context, Marker, sys as cu};
 
 use super::in_order::InOrder;
-use crate::{Event, Loan, Result, Status};
+use super::{Function, Geometry, Params};
+use crate::{Device, Event, Loan, Result, Status};
+
+/// Makes what is queued on `later` from now on wait for what is on `earlier` so far.
+///
+/// # Safety
+///
+/// Both are live streams of `gpu`.
+pub unsafe fn order_streams(
+    gpu: &Device,
+    earlier: cu::CUstream,
+    later: cu::CUstream,
+) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    unsafe { Marker::record(gpu.context()?, earlier)?.precede(later) }
+}
+
+/// Queues `function`, which takes no control record, on `stream`. Nothing is lent to it.
+///
+/// # Safety
+///
+/// `stream` is a live stream of the function's GPU, and `params` match the kernel. The GPU may use
+/// what that touches until it has ended.
+pub unsafe fn launch_on(
+    stream: cu::CUstream,
+    function: &Function,
+    geometry: Geometry,
+    params: &Params,
+) -> Result<()> {
+    // SAFETY: passed on to the caller.
+    unsafe { function.start(stream, geometry, params, 0) }
+}
 
 /// Tells one CUDA stream from every other, which its handle does not: a destroyed stream's handle
 /// is reused, and the default streams have the same handles on every GPU and thread.

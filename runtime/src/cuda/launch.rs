@@ -1,77 +1,21 @@
 //! Launching a kernel on a GPU: lend it its ranges, run it, and find out how it ended.
 
-use std::ffi::c_void;
 use std::ptr;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
-use uvm::cuda::{Marker, Running, sys as cu};
+use uvm::cuda::{Marker, Running};
 use uvm::{Borrower, Piece, ThreadId, fail};
 
-use super::{Function, GpuStream};
+use super::convoy::BRIEF;
+use super::{Function, Geometry, GpuStream, Leader, Params};
 use crate::stream::{Uses, Work};
-use crate::{Access, Device, Event, Grid, Launch, Result, Status, Stream};
-
-/// The shape of a launch. A CUDA block is a group.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[must_use]
-pub struct Geometry {
-    grid: Grid,
-    block: Grid,
-    shared_memory: usize,
-}
-
-impl Geometry {
-    /// A `grid` of blocks, each with `block` threads.
-    pub fn new(grid: impl Into<Grid>, block: impl Into<Grid>) -> Self {
-        Self { grid: grid.into(), block: block.into(), shared_memory: 0 }
-    }
-
-    /// Gives each block `bytes` of dynamic shared memory.
-    pub fn shared_memory(self, bytes: usize) -> Self {
-        Self { shared_memory: bytes, ..self }
-    }
-}
-
-/// A kernel's parameters, in order. They are copied.
-#[derive(Clone, Debug, Default)]
-#[must_use]
-pub struct Params(
-    /// None stands for the control record.
-    Vec<Option<Vec<u8>>>,
-);
-
-impl Params {
-    /// No parameters.
-    pub fn new() -> Self {
-        Self::default()
-    }
-
-    /// Adds a pointer. What it points to must also be named by the [`Launch`].
-    pub fn pointer<T>(self, pointer: *const T) -> Self {
-        self.value(pointer.expose_provenance())
-    }
-
-    /// Adds a number or a plain struct.
-    pub fn value(self, value: impl bytemuck::NoUninit) -> Self {
-        self.bytes(bytemuck::bytes_of(&value))
-    }
-
-    /// Adds one parameter, given as its bytes.
-    pub fn bytes(mut self, bytes: &[u8]) -> Self {
-        self.0.push(Some(bytes.to_vec()));
-        self
-    }
-
-    /// Adds the `uvm_control *` that [`uvm_device.cuh`](super::HEADER) needs.
-    pub fn control(mut self) -> Self {
-        self.0.push(None);
-        self
-    }
-}
+use crate::{Access, Device, Event, Launch, Result, Status, Stream};
 
 /// A kernel that is queued for a GPU.
 pub(crate) struct GpuKernel {
-    /// Set if the submitter started it. It goes first: dropping the others may wait for kernels.
+    /// Set if it was started ahead of its turn. It goes first: dropping the others may wait for kernels.
     flight: Option<Flight>,
     launch: Launch,
     /// A launch that is wrong fails in its turn, like any other command.
@@ -142,18 +86,38 @@ impl Stream {
 }
 
 impl GpuKernel {
-    /// Starts the kernel on the submitter's thread, if that needs no waiting. Nothing is ahead of
-    /// it, so the stream's thread may be asleep, and waking that can take longer than a kernel.
-    pub(crate) fn start_if_ready(&mut self, event: &Event) {
+    /// Hands the kernel to the driver, if that needs no waiting. Nothing is ahead of it in its stream
+    /// but the kernels that `leader` is the last of. Returns what the next kernel may follow.
+    ///
+    /// Any thread may call it. The stream's own may be asleep, and waking that can take longer than a
+    /// kernel.
+    pub(crate) fn start_if_ready(
+        &mut self,
+        event: &Event,
+        leader: Option<Leader>,
+    ) -> Option<Leader> {
         let engine = &self.device.runtime().shared.engine;
-        let (Some(gpu_stream), Ok(pieces)) = (self.gpu_stream.get(), &self.pieces) else { return };
-        if ptr::eq(gpu_stream.context, self.function.context())
+        let (gpu_stream, pieces) = (self.gpu_stream.get()?, self.pieces.as_ref().ok()?);
+        let lent: Vec<_> = pieces.iter().map(|(piece, _)| piece.addresses()).collect();
+        let may_start = ptr::eq(gpu_stream.context, self.function.context())
             && self.geometry.grid.groups().is_ok_and(|groups| groups > 0)
-            && let Some(running) = gpu_stream.context.try_run()
-            && let Some(loan) = engine.lend_if_ready(self.device.index(), pieces)
-        {
-            self.flight = Some(self.take_off(gpu_stream, event, loan, running));
+            && event.control().is_ok_and(|control| !control.is_stopped())
+            && leader.as_ref().is_none_or(|leader| !self.is_controlled() && leader.covers(&lent));
+        let running = may_start.then(|| gpu_stream.context.try_run())??;
+        let loan = engine.lend_if_ready(self.device.index(), pieces, self.submitter)?;
+        match leader {
+            Some(leader) if !leader.commit() => return None,
+            Some(_) => {}
+            None => event.advance(Status::Running),
         }
+        let flight = self.flight.insert(self.take_off(gpu_stream, loan, running));
+        let leads = flight.end.is_ok() && !self.is_controlled();
+        (leads && self.function.was_brief().load(Ordering::Relaxed))
+            .then(|| Leader { event: event.clone(), lent })
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.flight.is_some()
     }
 
     pub(crate) fn execute(mut self, event: &Event) -> Result<()> {
@@ -183,12 +147,14 @@ impl GpuKernel {
                 let (engine, borrower) =
                     (&self.device.runtime().shared.engine, Borrower::WorkOf(self.submitter));
                 let loan = engine.lend(self.device.index(), pieces, borrower)?;
-                self.take_off(gpu_stream, event, loan, context.run())
+                self.take_off(gpu_stream, loan, context.run())
             }
         };
-        let end = flight.end.as_ref().map_err(Clone::clone);
+        event.advance(Status::Running);
+        let (since, end) = (Instant::now(), flight.end.as_ref().map_err(Clone::clone));
         end.and_then(|end| gpu_stream.watch(end, self.is_controlled().then_some(control)))
             .inspect_err(|_| _ = gpu_stream.kernels.synchronize("running"))?;
+        self.function.was_brief().store(since.elapsed() < BRIEF, Ordering::Relaxed);
         if self.is_controlled() {
             return gpu_stream.collect(control);
         }
@@ -197,17 +163,10 @@ impl GpuKernel {
     }
 
     fn is_controlled(&self) -> bool {
-        self.params.0.contains(&None)
+        self.params.has_control()
     }
 
-    fn take_off(
-        &self,
-        gpu_stream: &GpuStream,
-        event: &Event,
-        loan: uvm::Loan,
-        running: Running,
-    ) -> Flight {
-        event.advance(Status::Running);
+    fn take_off(&self, gpu_stream: &GpuStream, loan: uvm::Loan, running: Running) -> Flight {
         let ready = if self.is_controlled() { gpu_stream.reset() } else { Ok(()) };
         let end =
             ready.and_then(|()| self.start(gpu_stream)).and_then(|()| gpu_stream.kernels.mark());
@@ -215,33 +174,10 @@ impl GpuKernel {
     }
 
     fn start(&self, gpu_stream: &GpuStream) -> Result<()> {
-        let Geometry { grid, block, shared_memory } = self.geometry;
-        let narrow = |count: usize| u32::try_from(count).unwrap_or(u32::MAX);
-        let ([gx, gy, gz], [bx, by, bz]) = (grid.size().map(narrow), block.size().map(narrow));
-        let (function, shared) = (self.function.raw(), narrow(shared_memory));
-        self.function.allow_shared_memory(shared_memory)?;
-        let control = if self.is_controlled() { gpu_stream.control()? } else { 0 }.to_ne_bytes();
-        let params = self.params.0.iter().map(|param| param.as_deref().unwrap_or(&control));
-        let mut params: Vec<*mut c_void> =
-            params.map(|bytes| bytes.as_ptr().cast_mut().cast()).collect();
+        let control = if self.is_controlled() { gpu_stream.control()? } else { 0 };
         // SAFETY: the caller of `launch_cuda` vouched for the parameters and for the kernel.
-        let launched = gpu_stream.context.call("starting", || unsafe {
-            cu::cuLaunchKernel(
-                function,
-                gx,
-                gy,
-                gz,
-                bx,
-                by,
-                bz,
-                shared,
-                gpu_stream.kernels.raw(),
-                params.as_mut_ptr(),
-                ptr::null_mut(),
-            )
-        });
-        launched.map_err(|error| {
-            error.context(format_args!("{:?} blocks of {:?} threads", grid.size(), block.size()))
-        })
+        unsafe {
+            self.function.start(gpu_stream.kernels.raw(), self.geometry, &self.params, control)
+        }
     }
 }

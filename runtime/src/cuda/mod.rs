@@ -24,8 +24,10 @@
 
 #![allow(unsafe_code)]
 
+mod arguments;
+mod convoy;
 pub(crate) mod copier;
-mod foreign;
+pub(crate) mod foreign;
 mod gpu_stream;
 mod in_order;
 mod launch;
@@ -33,10 +35,11 @@ mod module;
 mod nvrtc;
 mod pointer;
 
+pub use arguments::{Geometry, Params};
+pub(crate) use convoy::Leader;
 pub(crate) use copier::{Copier, Operation};
 pub(crate) use gpu_stream::GpuStream;
 pub(crate) use launch::GpuKernel;
-pub use launch::{Geometry, Params};
 pub use module::{Function, Module};
 pub(crate) use pointer::Reach;
 

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 use parking_lot::Mutex;
 use uvm::cuda::sys::CUfunction_attribute as Attribute;
@@ -33,6 +34,8 @@ struct Entry {
     name: String,
     /// The dynamic shared memory that its launches may have so far.
     shared_memory: Mutex<usize>,
+    /// Whether its last run was [brief](super::convoy::BRIEF).
+    was_brief: AtomicBool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -136,6 +139,7 @@ impl Module {
             raw,
             name: name.to_owned(),
             shared_memory: Mutex::new(0),
+            was_brief: AtomicBool::new(false),
         })))
     }
 }
@@ -171,6 +175,10 @@ impl Function {
             *allowed = wanted.max(limit) as usize;
         }
         Ok(())
+    }
+
+    pub(super) fn was_brief(&self) -> &AtomicBool {
+        &self.0.was_brief
     }
 
     pub(super) fn raw(&self) -> cu::CUfunction {

@@ -10,11 +10,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use uvm::trace::Request;
+use uvm::trace::record::Purpose;
 use uvm::{Borrower, Bytes, ThreadId};
 pub use uvm::{forked, parse_switch, plain, setting};
 
 use crate::cuda::Reach;
 pub use crate::cuda::copier::Operation;
+use crate::cuda::copier::paced_copy;
 pub use crate::heap::blocks::{Blocks, LARGEST as LARGEST_BLOCK};
 use crate::{Access, CudaDevice, Device, Launch, Loan, Region, Result, Runtime, TIB};
 
@@ -34,12 +36,12 @@ pub const ADDRESSES: std::ops::Range<usize> = 48 * TIB..51 * TIB;
 pub fn build(device: CudaDevice) -> Result<Runtime> {
     let mut builder = Runtime::builder().device(device).addresses(ADDRESSES.start, ADDRESSES.len());
     builder.0.guest = true;
-    builder.build()
+    builder.build().inspect(|runtime| super::declare(runtime, Purpose::Exec))
 }
 
 /// Serves plain memory from the capacity of `runtime`.
 pub fn plain(runtime: &Runtime, host_limit: usize, margin: usize) -> Result<plain::Plain> {
-    plain::Plain::new(Arc::clone(&runtime.shared.engine), host_limit, margin)
+    plain::Plain::new(Arc::clone(&runtime.shared.engine), host_limit, margin, paced_copy)
 }
 
 /// Lends `ranges`, or else everything, to work that this thread is about to queue. Unlike

@@ -10,7 +10,8 @@ use std::time::Duration;
 pub use uvm::{Bytes, Faults, copy, cuda, fail, gang, machine, reclaim_signal, spawn, trace, warn};
 
 use crate::cuda::Reach;
-use crate::{Builder, DeviceKind, Event, Result, Runtime};
+pub use crate::cuda::foreign::{launch_on, order_streams};
+use crate::{Builder, Device, DeviceKind, Event, Result, Runtime};
 
 /// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
 pub fn check_process() -> Result<()> {
@@ -27,9 +28,19 @@ pub fn ends_within(event: &Event, timeout: Duration) -> bool {
     event.ends_within(timeout)
 }
 
+/// Tells a trace what `runtime` is used for, so that a report can give advice that applies.
+pub fn declare(runtime: &Runtime, purpose: trace::record::Purpose) {
+    runtime.shared.engine.tracer().record(|| trace::record::Event::Purpose { purpose });
+}
+
 /// How the process hears of touches.
 pub fn faults(runtime: &Runtime) -> Faults {
     runtime.shared.engine.faults()
+}
+
+/// As [`uvm::Engine::resize`]. [`Device::capacity`] does not change.
+pub fn resize(device: &Device, bytes: usize) -> Result<bool> {
+    device.runtime().shared.engine.resize(device.index(), bytes)
 }
 
 /// Fails if `address` is one of uvm's, and nothing is allocated there.

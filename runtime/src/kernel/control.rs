@@ -21,6 +21,9 @@ bitflags! {
     }
 }
 
+/// Beside the bits of a [`Stop`], it says that cancelling comes too late.
+const COMMITTED: u8 = 16;
+
 /// How a kernel ends itself. The discriminants are OpenCL's values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -47,7 +50,7 @@ impl Control {
 
     #[inline]
     fn stop(&self) -> Stop {
-        Stop::from_bits_retain(self.stop.load(Ordering::Relaxed))
+        Stop::from_bits_truncate(self.stop.load(Ordering::Relaxed))
     }
 
     #[inline]
@@ -71,6 +74,12 @@ impl Control {
             Ordering::Relaxed,
             Ordering::Relaxed,
         );
+    }
+
+    /// Has the kernel end as if it were never cancelled. Returns false if it has been already.
+    #[must_use]
+    pub(crate) fn commit(&self) -> bool {
+        self.stop.fetch_or(COMMITTED, Ordering::Relaxed) & !COMMITTED == 0
     }
 
     pub(crate) fn abort(&self) {

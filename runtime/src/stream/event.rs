@@ -198,7 +198,8 @@ impl Event {
     }
 
     /// Asks the kernel to stop: no further group starts, and running ones stop at their next check.
-    /// It fails as [`ErrorKind::Cancelled`], unless it had ended or ended itself already.
+    /// It fails as [`ErrorKind::Cancelled`], unless it had ended or ended itself already. For a GPU
+    /// kernel without a control record, it is also too late once the driver has the next kernel.
     ///
     /// # Errors
     ///

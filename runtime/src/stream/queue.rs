@@ -17,9 +17,12 @@ use uvm::{Engine, Run};
 
 use super::uses::{LastUsers, Uses};
 use super::{Event, Roster, Status};
-use crate::cuda::GpuKernel;
+use crate::cuda::{GpuKernel, Leader};
 use crate::kernel::{self, ThreadKernel};
 use crate::{Device, Error, ErrorKind, Result};
+
+/// The most GPU kernels of one stream that the driver has at once.
+const CONVOY: usize = 64;
 
 pub(crate) enum Work {
     /// Skipped after a failure.
@@ -64,11 +67,47 @@ struct State {
     latest: Option<Event>,
     /// How many scopes are open.
     scopes: usize,
+    /// The number after that of the last GPU kernel that was started ahead of its turn.
+    started: usize,
+    /// That kernel, if the next command may follow it.
+    leader: Option<Leader>,
 }
 
 impl State {
     fn is_idle(&self) -> bool {
         self.latest.as_ref().is_none_or(Event::is_finished)
+    }
+
+    /// Starts the first command if it is a GPU kernel that is ready. All before it have ended.
+    fn start_first(&mut self) {
+        if self.started <= self.ended && self.failure.is_none() {
+            self.start(0, None);
+        }
+    }
+
+    /// Starts up to `count` GPU kernels behind those that the driver has.
+    fn start_followers(&mut self, count: usize) {
+        for _ in 0..count {
+            let index = self.started.saturating_sub(self.ended);
+            if self.failure.is_some() || !(1..self.commands.len().min(CONVOY)).contains(&index) {
+                return;
+            }
+            // Freeing may wait for running kernels, and so must not come between two.
+            let leader = self.leader.take().filter(|_| self.commands[index - 1].keeps.is_empty());
+            let Some(leader) = leader else { return };
+            self.start(index, Some(leader));
+        }
+    }
+
+    fn start(&mut self, index: usize, leader: Option<Leader>) {
+        if let Some(Command { event, work: Some(Work::Gpu(kernel)), .. }) =
+            self.commands.get_mut(index)
+        {
+            self.leader = kernel.start_if_ready(event, leader);
+            if kernel.has_started() {
+                self.started = self.ended + index + 1;
+            }
+        }
     }
 }
 
@@ -108,14 +147,11 @@ impl Queue {
         if !std::mem::replace(&mut state.listed, true) {
             self.busy.add(self);
         }
-        match &mut work {
-            Work::Report if state.scopes == 0 => work = Work::Synchronize,
-            // An empty queue is not enough: dropping the last command may wait for running kernels.
-            Work::Gpu(kernel) if state.is_idle() && state.failure.is_none() => {
-                kernel.start_if_ready(&event)
-            }
-            _ => {}
+        if matches!(work, Work::Report) && state.scopes == 0 {
+            work = Work::Synchronize;
         }
+        // An empty queue is not enough: dropping the last command may wait for running kernels.
+        let is_first = state.is_idle();
         if matches!(work, Work::Gpu(_)) || state.latest.as_ref().is_some_and(Event::is_eager) {
             event.make_eager();
         }
@@ -126,6 +162,11 @@ impl Queue {
             work: Some(work),
             keeps: Vec::new(),
         });
+        if is_first {
+            state.start_first()
+        } else {
+            state.start_followers(1)
+        }
         self.length.store(state.commands.len(), Ordering::Release);
         drop(state);
         self.pushed.notify_one();
@@ -169,7 +210,7 @@ impl Queue {
         addresses: Range<usize>,
         memory: &Arc<dyn Send + Sync>,
     ) -> Option<Event> {
-        let State { commands, ended, users, listed, .. } = &mut *self.state.lock();
+        let State { commands, ended, users, listed, started, .. } = &mut *self.state.lock();
         if commands.is_empty() {
             *listed = false;
             self.busy.remove(self);
@@ -178,7 +219,8 @@ impl Queue {
         let queued = *ended..*ended + commands.len();
         let uses = |number: usize| &commands[number - *ended].uses;
         let last = users.take(addresses, queued, uses)?;
-        let last = &mut commands[last - *ended];
+        // As in `start_followers`.
+        let last = &mut commands[last.max(started.saturating_sub(1)) - *ended];
         last.keeps.push(Arc::clone(memory));
         Some(last.event.clone())
     }
@@ -193,11 +235,13 @@ impl Queue {
             let outcome = server.perform(&event, work);
 
             // Kernels back to back share a run, which saves parking and mapping between them.
-            let kernel_follows = matches!(
-                self.state.lock().commands.get(1),
-                Some(Command { work: Some(Work::Kernel(_)), .. })
-            );
-            server.run.take_if(|_| !kernel_follows || server.failure.is_some());
+            let kernel_follows = || {
+                matches!(
+                    self.state.lock().commands.get(1),
+                    Some(Command { work: Some(Work::Kernel(_)), .. })
+                )
+            };
+            server.run.take_if(|_| !kernel_follows() || server.failure.is_some());
 
             let mut state = self.state.lock();
             let finished = state.commands.pop_front();
@@ -222,6 +266,8 @@ impl Queue {
         self.pushed.wait_while(&mut state, |state| state.commands.is_empty() && !state.closed);
         state.drained = state.commands.is_empty();
         state.failure.iter().filter(|_| state.drained).cloned().for_each(leave_failure);
+        state.start_first();
+        state.start_followers(2);
         let command = state.commands.front_mut()?;
         Some((command.event.clone(), command.work.take()?))
     }
@@ -246,6 +292,7 @@ impl Server<'_> {
         };
         // Dropping a closure runs the program's code too.
         let performed = panic::catch_unwind(AssertUnwindSafe(|| match (work, &self.failure) {
+            (Work::Gpu(kernel), _) if kernel.has_started() => kernel.execute(event),
             (Work::Kernel(_) | Work::Gpu(_) | Work::Task(_), Some(cause)) => Err(skipped(cause)),
             (Work::Kernel(mut kernel), None) => {
                 let traced = kernel.launch.begin(self.device);

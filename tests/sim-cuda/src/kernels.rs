@@ -18,7 +18,8 @@ const WARP: usize = 32;
 /// Each kernel's name in PTX, its number of parameters, and its twin.
 pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
     // The runtime's own.
-    ("uvm_copy", 3, |bus, launch| bus.copy(launch.param(0), launch.param(1), launch.param(2))),
+    ("uvm_copy", 3, copy),
+    ("uvm_paced_copy", 4, copy),
     ("uvm_fill", 3, fill),
     // The device tests, the conformance suite and the C test.
     ("add", 4, add),
@@ -103,6 +104,10 @@ impl Control {
     fn terminate(&self, bus: &mut Bus, how: u32) -> Result {
         bus.atomic_or(self.0, how).map(drop)
     }
+}
+
+fn copy(bus: &mut Bus, launch: &Launch) -> Result {
+    bus.copy(launch.param(0), launch.param(1), launch.param(2))
 }
 
 fn fill(bus: &mut Bus, launch: &Launch) -> Result {

@@ -4,6 +4,7 @@
 #![allow(unsafe_code)]
 
 mod behaviour;
+mod convoys;
 mod copies;
 mod foreign;
 mod gpu;

@@ -5,10 +5,13 @@ use std::ffi::CStr;
 use std::time::Duration;
 use std::{mem, ptr, thread};
 
+use crossbeam::queue::ArrayQueue;
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 
 use super::sys::{self as cu, CUdevice_attribute, CUresult};
 use crate::{ErrorKind, Result, fail};
+
+const SPARE_EVENTS: usize = 256;
 
 /// Turns the status of a call that was `doing` something into a result.
 pub fn check(status: CUresult, doing: &str) -> Result<()> {
@@ -43,6 +46,8 @@ pub struct Context {
     ordinal: usize,
     /// Shared by uvm's running kernels.
     kernels: RwLock<()>,
+    /// The events of dropped markers. Making and destroying one costs as much as a launch.
+    spare_events: ArrayQueue<usize>,
 }
 
 /// While this lasts, none of uvm's kernels runs on a GPU.
@@ -107,7 +112,13 @@ impl Context {
             check(cu::cuDeviceGet(&mut device, ordinal as i32), "finding it")?;
             check(cu::cuDevicePrimaryCtxRetain(&mut raw, device), "opening its context")?;
         }
-        Ok(Self { raw, device, ordinal, kernels: RwLock::default() })
+        Ok(Self {
+            raw,
+            device,
+            ordinal,
+            kernels: RwLock::default(),
+            spare_events: ArrayQueue::new(SPARE_EVENTS),
+        })
     }
 
     /// The driver's handle.
@@ -283,6 +294,7 @@ impl Drop for Stream {
 pub struct Marker {
     context: &'static Context,
     raw: cu::CUevent,
+    is_timed: bool,
 }
 
 // SAFETY: the driver's handles may be used from any thread.
@@ -296,7 +308,7 @@ impl Marker {
     /// `stream` is a live stream of `context`, or one of CUDA's default streams.
     pub unsafe fn record(context: &'static Context, stream: cu::CUstream) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        unsafe { Self::with(context, stream, cu::CUevent_flags::CU_EVENT_DISABLE_TIMING) }
+        unsafe { Self::with(context, stream, false) }
     }
 
     /// The same, for a marker that notes the time at which it is reached.
@@ -306,21 +318,32 @@ impl Marker {
     /// As [`record`](Self::record).
     pub unsafe fn timed(context: &'static Context, stream: cu::CUstream) -> Result<Self> {
         // SAFETY: passed on to the caller.
-        unsafe { Self::with(context, stream, cu::CUevent_flags::CU_EVENT_DEFAULT) }
+        unsafe { Self::with(context, stream, true) }
     }
 
     unsafe fn with(
         context: &'static Context,
         stream: cu::CUstream,
-        flags: cu::CUevent_flags,
+        is_timed: bool,
     ) -> Result<Self> {
-        let (mut raw, flags) = (ptr::null_mut(), flags as u32);
-        // SAFETY: the call only writes `raw`.
-        context.call("creating a CUDA event", || unsafe { cu::cuEventCreate(&mut raw, flags) })?;
-        let marker = Self { context, raw };
+        use cu::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
+        let spare = (!is_timed).then(|| context.spare_events.pop()).flatten();
+        let mut raw = ptr::with_exposed_provenance_mut(spare.unwrap_or(0));
+        if spare.is_none() {
+            let flags = if is_timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING } as u32;
+            // SAFETY: the call only writes `raw`.
+            context
+                .call("creating a CUDA event", || unsafe { cu::cuEventCreate(&mut raw, flags) })?;
+        }
+        let marker = Self { context, raw, is_timed };
         // SAFETY: the event is alive, and the caller vouches for the stream.
         context.call("recording a CUDA event", || unsafe { cu::cuEventRecord(raw, stream) })?;
         Ok(marker)
+    }
+
+    /// The driver's handle.
+    pub fn raw(&self) -> cu::CUevent {
+        self.raw
     }
 
     /// How the work ahead of it, which was `doing` something, ended, if it has.
@@ -344,6 +367,17 @@ impl Marker {
         Ok(Duration::from_secs_f32(milliseconds.max(0.0) / 1e3))
     }
 
+    /// Makes the work that is queued on `stream` from now on wait for it.
+    ///
+    /// # Safety
+    ///
+    /// As [`record`](Self::record).
+    pub unsafe fn precede(&self, stream: cu::CUstream) -> Result<()> {
+        // SAFETY: the event is alive, and the caller vouches for the stream.
+        let wait = || unsafe { cu::cuStreamWaitEvent(stream, self.raw, 0) };
+        self.context.call("ordering CUDA streams", wait)
+    }
+
     /// Waits for the work ahead of it, which was `doing` something.
     pub fn wait(&self, doing: &str) -> Result<()> {
         // SAFETY: the event is alive.
@@ -353,7 +387,9 @@ impl Marker {
 
 impl Drop for Marker {
     fn drop(&mut self) {
-        // SAFETY: the event is ours, and is not used again.
-        _ = self.context.status(|| unsafe { cu::cuEventDestroy_v2(self.raw) });
+        if self.is_timed || self.context.spare_events.push(self.raw.expose_provenance()).is_err() {
+            // SAFETY: the event is ours, and is not used again.
+            _ = self.context.status(|| unsafe { cu::cuEventDestroy_v2(self.raw) });
+        }
     }
 }

@@ -139,5 +139,6 @@ entry_points! {
     fn cuStreamGetId(h_stream: CUstream, stream_id: *mut c_ulonglong);
     fn cuStreamIsCapturing(h_stream: CUstream, capture_status: *mut CUstreamCaptureStatus);
     fn cuStreamSynchronize(h_stream: CUstream);
+    fn cuStreamWaitEvent(h_stream: CUstream, h_event: CUevent, flags: c_uint);
     fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
 }

@@ -3,6 +3,9 @@
 //! The copies go through the blocks' aliases, so the program's addresses are remapped while they
 //! run. A victim is always copied back, because any kernel may have written it. An extent's old
 //! block keeps its bytes until the copy is known to be complete, so a failure can be undone.
+//!
+//! Victims leave at less than the link's speed. The driver reads from the card to remap, and the card
+//! asks the host for what arrives. Both wait behind a full queue of outbound data.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -20,12 +23,28 @@ use crate::{Access, CHUNK_SIZE, Chunk, ErrorKind, Location, Result, Span};
 
 const DOING: &str = "moving memory between the host and the GPU";
 
+/// In bytes a second. It stands in if the card is too full for the link to be measured.
+const USUAL_LINK_SPEED: f32 = 25e9;
+/// The share of the link's speed at which victims leave.
+const PACE: f32 = 0.7;
+
+/// Queues a copy on a stream: to and from two addresses, of some bytes, at so many a second.
+///
+/// # Safety
+///
+/// The stream is one of that GPU's, which may use both ranges until it has done the copy.
+pub type PacedCopy =
+    unsafe fn(&'static Context, cu::CUstream, [usize; 2], usize, f32) -> Result<()>;
+
 /// A stream for each direction.
 #[derive(Debug)]
 pub(super) struct Engines {
     context: &'static Context,
     inbound: Stream,
     outbound: Stream,
+    paced_copy: PacedCopy,
+    /// In bytes a second.
+    pub(super) link_speed: f32,
 }
 
 /// An extent that has changed sides.
@@ -78,12 +97,13 @@ struct Exchange<'a> {
 }
 
 impl Engines {
-    pub(super) fn new(context: &'static Context) -> Result<Self> {
-        Ok(Self { context, inbound: Stream::new(context)?, outbound: Stream::new(context)? })
+    pub(super) fn new(context: &'static Context, paced_copy: PacedCopy) -> Result<Self> {
+        let (inbound, outbound) = (Stream::new(context)?, Stream::new(context)?);
+        let engines = Self { context, inbound, outbound, paced_copy, link_speed: USUAL_LINK_SPEED };
+        Ok(Self { link_speed: engines.measure_link().unwrap_or(USUAL_LINK_SPEED), ..engines })
     }
 
-    /// Measures the link, in bytes a second.
-    pub(super) fn link_speed(&self) -> Result<f32> {
+    fn measure_link(&self) -> Result<f32> {
         const CHUNKS: usize = 4;
         let context = self.context;
         let addresses = Addresses::anywhere(context, 2 * CHUNKS)?;
@@ -95,7 +115,7 @@ impl Engines {
         for _ in 0..3 {
             let started = Instant::now();
             // SAFETY: both blocks are this function's own, and outlive the copy.
-            let queued = unsafe { self.copy(&self.inbound, to, from, CHUNKS) };
+            let queued = unsafe { self.fetch(to, from, CHUNKS) };
             queued.and(self.inbound.synchronize(DOING))?;
             best = best.min(started.elapsed());
         }
@@ -141,17 +161,28 @@ impl Engines {
 
     /// # Safety
     ///
-    /// Both ranges are mapped, and nothing else uses them, until `stream` has done the copy.
-    unsafe fn copy(
+    /// Both ranges are mapped, and nothing else uses them, until the stream has done the copy.
+    unsafe fn fetch(
         &self,
-        stream: &Stream,
         to: cu::CUdeviceptr,
         from: cu::CUdeviceptr,
         chunks: usize,
     ) -> Result<()> {
+        let stream = &self.inbound;
         // SAFETY: passed on to the caller.
         let copy = || unsafe { cu::cuMemcpyAsync(to, from, chunks * CHUNK_SIZE, stream.raw()) };
         self.context.call(DOING, copy)
+    }
+
+    /// # Safety
+    ///
+    /// As [`fetch`](Self::fetch).
+    unsafe fn send(&self, to: cu::CUdeviceptr, from: cu::CUdeviceptr, chunks: usize) -> Result<()> {
+        let (ends, speed) = ([to as usize, from as usize], PACE * self.link_speed);
+        // SAFETY: passed on to the caller.
+        unsafe {
+            (self.paced_copy)(self.context, self.outbound.raw(), ends, chunks * CHUNK_SIZE, speed)
+        }
     }
 }
 
@@ -191,7 +222,7 @@ impl Exchange<'_> {
             unreachable!("a victim is resident, and has just been given a home")
         };
         // SAFETY: the GPU is idle, and both blocks stay with the extent until the copy is over.
-        unsafe { self.engines.copy(stream, home.alias()?, block.alias()?, chunks) }?;
+        unsafe { self.engines.send(home.alias()?, block.alias()?, chunks) }?;
         self.leaving.push_back((id, stream.mark()?));
         Ok(())
     }
@@ -216,7 +247,7 @@ impl Exchange<'_> {
         let Some(mut block) = self.supply.on_card(chunks)? else { return Ok(()) };
         let from = extent.home.as_mut().expect("an absent extent has a home").alias()?;
         // SAFETY: the GPU is idle, and both blocks are kept until the copy is over.
-        unsafe { self.engines.copy(stream, block.alias()?, from, chunks) }?;
+        unsafe { self.engines.fetch(block.alias()?, from, chunks) }?;
         let mut block = Some(block);
         self.table.rebind(id, &mut block).inspect_err(|_| _ = stream.synchronize(DOING))?;
         self.arriving.push(id);

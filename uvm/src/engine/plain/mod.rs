@@ -31,6 +31,7 @@ use parking_lot::Mutex;
 pub use self::costs::Stopwatch;
 use self::costs::{Absent, Costs, Sample};
 use self::exchange::Engines;
+pub use self::exchange::PacedCopy;
 use self::forecast::{Forecast, Kind, Occupant, Swap};
 use self::supply::Supply;
 pub use self::table::Store;
@@ -49,9 +50,6 @@ const MIN_EXTENTS: usize = 16;
 /// One exchange brings about this share of the capacity. More would save waits for an idle GPU, and
 /// would evict more of what is needed again.
 const BATCHES: usize = 20;
-
-/// In bytes a second. It stands in if the card is too full for the link to be measured.
-const USUAL_LINK_SPEED: f32 = 25e9;
 
 /// The plain memory of one engine's GPU.
 #[derive(Debug)]
@@ -99,17 +97,22 @@ pub struct InPlace {
 impl Plain {
     /// Serves plain memory on the GPU of `engine`. It keeps at most `host_limit` bytes on the host,
     /// and leaves `margin` bytes of the card free for libraries and other processes.
-    pub fn new(engine: Arc<Engine>, host_limit: usize, margin: usize) -> Result<Self> {
+    pub fn new(
+        engine: Arc<Engine>,
+        host_limit: usize,
+        margin: usize,
+        paced_copy: PacedCopy,
+    ) -> Result<Self> {
         let mut devices = engine.devices().iter().enumerate();
         let found = devices.find_map(|(index, info)| Some((index, info.context?, info.capacity)));
         let Some((index, context, capacity)) = found else {
             fail!(InvalidOperation, "plain memory needs a GPU");
         };
-        let (gpu, engines) = (Location::Device(index), Engines::new(context)?);
+        let (gpu, engines) = (Location::Device(index), Engines::new(context, paced_copy)?);
         let state = State {
             table: Table::default(),
             supply: Supply::new(Arc::clone(&engine), gpu, context, host_limit / CHUNK_SIZE, margin),
-            costs: Costs::new(engines.link_speed().unwrap_or(USUAL_LINK_SPEED)),
+            costs: Costs::new(engines.link_speed),
             engines,
             forecast: Forecast::default(),
         };
