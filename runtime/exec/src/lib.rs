@@ -8,6 +8,7 @@
 //! | [`gate`] | Stopping all work on the GPU, so that plain memory can change sides |
 //! | [`managed`] | Lending managed memory to the work that the program queues |
 //! | [`cache`] | Stream-ordered allocations that have been freed |
+//! | [`python`] | The line of a Python program that an allocation comes from |
 //!
 //! # Safety
 //!
@@ -22,6 +23,7 @@ mod calls;
 mod gate;
 mod interpose;
 mod managed;
+mod python;
 mod server;
 
 /// Programs can look this symbol up to learn that they run under `uvm exec`.

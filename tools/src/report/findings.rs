@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use uvm_runtime::internal::trace::record::Place;
+use uvm_runtime::internal::trace::record::{Place, Purpose};
 
 use super::chunks::{ENOUGH_MOVES, Evidence, Tally, Waste};
 use super::model::{Buffer, CHUNK, Finding};
@@ -99,8 +99,9 @@ impl Case<'_> {
         let are_passing = arrivals >= capacity / CHUNK + own && returns <= own / 4;
         let need_the_room =
             uses > arrivals + arrivals / 2 && largest.saturating_add(bytes) > capacity;
-        // Read-mostly advice would override a preference.
-        bytes <= capacity / 2 && are_passing && !need_the_room && !self.evidence.read_mostly
+        // Read-mostly advice would override a preference, and plain memory takes no advice.
+        let is_advisable = !self.evidence.read_mostly && !self.is_for(Purpose::Exec);
+        bytes <= capacity / 2 && are_passing && !need_the_room && is_advisable
     }
 
     fn is_mostly_read_once(&self, tally: &Tally) -> bool {
@@ -125,6 +126,7 @@ impl Case<'_> {
             &format!("rt.advise(&{{}}, Advice::AccessedBy({number}))"),
             &format!("uvm_advise(rt, {{}}, size, UVM_ADVICE_ACCESSED_BY, {c})"),
             &format!("rt.advise({{}}, uvm.Advice.ACCESSED_BY, {number})"),
+            "cudaMemAdvise({}, size, cudaMemAdviseSetAccessedBy, gpu)",
         );
         let advice = format!(
             "If the kernel reads each byte only once, call {call}, so that it reads them on the host."
@@ -161,8 +163,10 @@ impl Case<'_> {
             "uvm_buffer_t owner; uvm_buffer_create(rt, UVM_BUFFER_FORCE_HOST, size, NULL, &owner); \
              uvm_buffer_pointer(owner, (void **)&{});",
             "rt.host_buffer(shape, dtype)",
+            "cudaMallocHost(&{}, size)",
         );
         let freeing = match self.language {
+            _ if self.is_for(Purpose::Exec) => ", and `cudaFreeHost` in place of cudaFree",
             Language::C => ", and `uvm_buffer_destroy(owner)` in place of uvm_free",
             Language::Rust | Language::Python => "",
         };
@@ -187,11 +191,17 @@ impl Case<'_> {
             size(needed)
         );
         let mib = needed >> 20;
-        // `uvm.torch.offload` names its memory so.
-        if self.language == Language::Python && self.buffer.name.ends_with(" weights") {
+        if self.is_for(Purpose::Exec) {
+            let advice = format!(
+                "Give the program that much, if the card has it: `uvm exec --device-memory {mib}M`. \
+                 Or else do more with each part before going on to the next, as larger batches do."
+            );
+            return (evidence, advice);
+        }
+        if self.is_for(Purpose::Offload) {
             let advice = format!(
                 "Each pass copies what does not fit, whatever its size. So put more sequences in a \
-                 batch, or convert the model to a smaller dtype before offloading it. With \
+                 batch, or offload the model in a 16-bit dtype with `compress=True`. With \
                  `offload(model, \"{mib}M\")` nothing is copied again."
             );
             return (evidence, advice);
@@ -206,6 +216,7 @@ impl Case<'_> {
                 &format!("rt.advise(&{{}}, Advice::PreferredLocation({rust}))"),
                 &format!("uvm_advise(rt, {{}}, size, UVM_ADVICE_PREFERRED_LOCATION, {c})"),
                 &format!("rt.advise({{}}, uvm.Advice.PREFERRED_LOCATION, {python})"),
+                "cudaMemAdvise({}, size, cudaMemAdviseSetPreferredLocation, gpu)",
             );
             format!("have other buffers evicted first: {call}")
         } else {
@@ -245,6 +256,7 @@ impl Case<'_> {
             "rt.advise(&{}, Advice::ReadMostly)",
             "uvm_advise(rt, {}, size, UVM_ADVICE_READ_MOSTLY, (uvm_location_t){0})",
             "rt.advise({}, uvm.Advice.READ_MOSTLY)",
+            "cudaMemAdvise({}, size, cudaMemAdviseSetReadMostly, gpu)",
         );
         (evidence, format!("Once it is filled, call {call}, so that the host keeps its copy."))
     }
@@ -271,7 +283,15 @@ impl Case<'_> {
             &format!("stream.prefetch(&{{}}{part}, {rust})"),
             &format!("uvm_prefetch({{}}, size, {c}, stream)"),
             &format!("stream.prefetch({{}}{part}, {python})"),
+            &format!(
+                "cudaMemPrefetchAsync({{}}, size, {}, …)",
+                if to == Place::HOST { "cpu" } else { "gpu" }
+            ),
         )
+    }
+
+    fn is_for(&self, purpose: Purpose) -> bool {
+        self.pools.iter().any(|pool| pool.purpose == Some(purpose))
     }
 
     fn pool(&self, device: Place) -> Pool {
@@ -299,11 +319,12 @@ impl Case<'_> {
     }
 
     /// The call in the buffer's language, with a variable for the buffer in place of `{}`.
-    fn call(&self, rust: &str, c: &str, python: &str) -> String {
+    fn call(&self, rust: &str, c: &str, python: &str, cuda: &str) -> String {
         let name = &self.buffer.name;
         let is_variable = name.starts_with(char::is_alphabetic)
             && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
         let call = match self.language {
+            _ if self.is_for(Purpose::Exec) => cuda,
             Language::Rust => rust,
             Language::C => c,
             Language::Python => python,

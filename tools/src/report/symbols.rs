@@ -8,7 +8,8 @@ use std::fs::File;
 use std::ops::Index;
 use std::path::Path;
 
-use addr2line::Loader;
+use addr2line::{Loader, gimli};
+use cpp_demangle::{DemangleOptions, Symbol};
 use uvm_runtime::internal;
 use uvm_runtime::internal::trace::Caller;
 use uvm_runtime::internal::trace::record::{Fault, Module};
@@ -296,12 +297,31 @@ impl Binary {
         }
         let own = inlined.iter().position(|((file, _), _)| !is_library_file(file));
         let (line, function) = inlined.into_iter().nth(own.unwrap_or(0)).unzip();
-        let symbol = || {
-            let name = self.debug.find_symbol(address)?;
-            Some(addr2line::demangle_auto(name.into(), None).into_owned())
-        };
+        let symbol = || self.debug.find_symbol(address).map(readable);
         (line, function.flatten().or_else(symbol))
     }
+}
+
+/// The name of a function, without the types of its result and its parameters.
+pub(super) fn readable(symbol: &str) -> String {
+    let options = DemangleOptions::new().no_params().no_return_type();
+    let is_rust = || addr2line::demangle(symbol, gimli::DW_LANG_Rust);
+    let is_cpp = || Symbol::new(symbol).ok()?.demangle_with_options(&options).ok();
+    // A name such as `f` is also the mangled form of a type.
+    let is_mangled = symbol.starts_with(['_']);
+    is_mangled.then(|| is_rust().or_else(is_cpp)).flatten().unwrap_or_else(|| symbol.into())
+}
+
+/// A kernel's name. The namespaces of C++ are left out, which can be most of a line.
+pub(super) fn kernel_name(symbol: &str) -> String {
+    let name = readable(symbol);
+    if name == symbol {
+        return name;
+    }
+    let name = name.replace("(anonymous namespace)::", "");
+    let is_word = |letter: char| letter.is_alphanumeric() || letter == '_';
+    let (scopes, last) = name.rsplit_once("::").unwrap_or(("", &name));
+    scopes.split("::").map(|part| part.trim_end_matches(is_word)).chain([last]).collect()
 }
 
 fn module_at(modules: &BTreeMap<u64, Module>, address: u64) -> Option<&Module> {
@@ -330,4 +350,20 @@ fn is_library_function(name: &str) -> bool {
 
 fn is_library_module(path: &str) -> bool {
     LIBRARY_MODULES.iter().any(|start| file_name(path).starts_with(start))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_kernel_is_named_as_its_source_would_call_it() {
+        let symbol =
+            "_ZN2at6native29vectorized_elementwise_kernelILi4ENS0_11FillFunctorIfEEEEviT0_";
+        assert_eq!(kernel_name(symbol), "vectorized_elementwise_kernel<4, FillFunctor<float> >");
+        assert_eq!(kernel_name("_ZN12_GLOBAL__N_14stepEPfi"), "step");
+        for name in ["f", "add", "solver::step", "_private"] {
+            assert_eq!(kernel_name(name), name);
+        }
+    }
 }

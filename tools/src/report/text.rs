@@ -279,9 +279,10 @@ fn list(names: &BTreeSet<String>) -> String {
     shown.join(", ")
 }
 
-/// Keeps the end, which is what tells paths apart.
+/// Keeps the end of a path, and the start of a template, which is what tells them apart.
 fn shorten(text: &str) -> String {
     match text.chars().count().checked_sub(CELL) {
+        Some(1..) if text.contains('<') => text.chars().take(CELL - 1).chain(['…']).collect(),
         Some(excess @ 1..) => ['…'].into_iter().chain(text.chars().skip(excess + 1)).collect(),
         _ => text.to_owned(),
     }

@@ -269,6 +269,10 @@ fn a_trace_charges_kernels_by_name() {
     assert!(
         kernel["bytes_to_device"].as_u64() > Some(0) && kernel["bytes_in_place"].as_u64() > Some(0)
     );
+    assert_eq!(kernel["reasons"]["queued"], 108);
+    assert_eq!(report["buffers"].as_array().unwrap().len(), 1, "one line made them all: {report}");
+    let advice = report["findings"][0]["advice"].as_str().unwrap();
+    assert!(advice.contains("`uvm exec --device-memory 24M`"), "{advice}");
 }
 
 #[test]

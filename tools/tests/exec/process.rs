@@ -119,3 +119,20 @@ fn a_program_may_have_a_runtime_of_its_own() {
         assert!(!rt.addresses().contains(&(managed as usize)) && rt.counters().evictions > 0);
     });
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_trace_names_the_python_lines_that_allocate() {
+    let directory = tempfile::tempdir().unwrap();
+    let [program, trace] = ["allocates.py", "run.jsonl"].map(|name| directory.path().join(name));
+    fs::write(&program, include_str!("programs/allocates.py")).unwrap();
+    let line = format!("exec --trace {} -- python3 {}", trace.display(), program.display());
+    let output = uvm(&line).output().unwrap();
+    assert!(output.status.success(), "{:?}", text(&output));
+
+    let output = uvm(&format!("report --json {}", trace.display())).output().unwrap();
+    let report = crate::command::json(&output, 0);
+    let names = report["buffers"].as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap());
+    let expected = [12, 14].map(|line| format!("{}:{line}", program.display()));
+    assert_eq!(Vec::from_iter(names), expected);
+}

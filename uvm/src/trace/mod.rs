@@ -91,6 +91,17 @@ pub(crate) fn current_request() -> u64 {
     REQUEST.get()
 }
 
+/// A number that no request has had. Later ones are higher.
+pub(crate) fn new_request() -> u64 {
+    static REQUESTS: AtomicU64 = AtomicU64::new(1);
+    REQUESTS.fetch_add(1, Ordering::Relaxed)
+}
+
+/// Has what this thread records belong to `request`, until the one that it has open ends.
+pub(crate) fn resume_request(request: u64) {
+    REQUEST.set(request);
+}
+
 pub(crate) fn nanos(duration: Duration) -> u64 {
     duration.as_nanos() as u64
 }
@@ -231,8 +242,7 @@ struct Open {
 
 impl Open {
     fn new() -> Self {
-        static REQUESTS: AtomicU64 = AtomicU64::new(1);
-        let request = REQUESTS.fetch_add(1, Ordering::Relaxed);
+        let request = new_request();
         Self { request, outer: REQUEST.replace(request) }
     }
 }

@@ -24,6 +24,16 @@ pub struct Header {
     pub program: String,
 }
 
+/// What a runtime is used for, if the program did not build it itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Purpose {
+    Exec,
+    Offload,
+    #[serde(other)]
+    Unknown,
+}
+
 /// Every other line.
 #[derive(Clone, Debug, Serialize)]
 pub struct Record {
@@ -41,6 +51,9 @@ pub enum Event {
     Runtime {
         devices: Vec<Device>,
         eviction: Option<String>,
+    },
+    Purpose {
+        purpose: Purpose,
     },
     Module(Module),
     Allocation {

@@ -13,7 +13,8 @@ mod virtual_memory;
 use std::collections::BTreeSet;
 use std::ffi::c_void;
 use std::fmt::Display;
-use std::ptr;
+use std::sync::LazyLock;
+use std::{env, ptr};
 
 use parking_lot::Mutex;
 use uvm_runtime::internal::cuda::sys as cu;
@@ -23,6 +24,7 @@ use uvm_runtime::{Error, ErrorKind};
 
 pub(crate) use self::table::HOOKS;
 use crate::interpose::{Hook, dlsym};
+use crate::python;
 
 /// `CU_STREAM_PER_THREAD`.
 pub(crate) const PER_THREAD_STREAM: cu::CUstream = ptr::without_provenance_mut(2);
@@ -75,8 +77,9 @@ impl<'a> Call<'a> {
             return forward();
         }
         let handle = || handler(Self { hook, forward });
-        let outcome =
-            if trace::is_enabled() { trace::with_caller(caller(), handle) } else { handle() };
+        // The first allocation starts the trace.
+        static IS_TRACED: LazyLock<bool> = LazyLock::new(|| env::var_os("UVM_TRACE").is_some());
+        let outcome = if *IS_TRACED { trace::with_caller(caller(hook), handle) } else { handle() };
         outcome.err().unwrap_or(Status::SUCCESS)
     }
 
@@ -140,9 +143,15 @@ fn say_once(topic: &'static str, line: impl Display) {
     }
 }
 
-/// The nearest caller outside this library and the CUDA runtime.
+/// Where a call of `hook` comes from. A line of Python is too slow to find for every launch.
 #[cold]
-fn caller() -> Caller {
+fn caller(hook: &Hook) -> Caller {
+    let allocates = ["cuMemAlloc", "cuMemMap"].iter().any(|start| hook.name().starts_with(start));
+    allocates.then(python::caller).flatten().unwrap_or_else(native_caller)
+}
+
+/// The nearest caller outside this library and the CUDA runtime.
+fn native_caller() -> Caller {
     let mut frames = [ptr::null_mut::<c_void>(); 16];
     // SAFETY: there is room for that many.
     let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as _) } as usize;

@@ -68,7 +68,7 @@ pub(super) unsafe fn launch(call: Call<'_>, kernel: Kernel, stream: usize) -> Ou
     // SAFETY: the program passes a loaded kernel with its parameters, and a live stream.
     unsafe {
         let (stream, name) = (call.stream(stream), || kernel.name());
-        let _traced = exec::trace_launch(&server.managed.device, name);
+        let traced = exec::trace_launch(&server.managed.device, name);
         let is_observed = server.plain.is_overflowing() && !gate::is_captured(stream);
         let observed = is_observed
             .then(|| server.plain.observe(kernel.function, kernel.shape, &kernel.words()));
@@ -79,7 +79,9 @@ pub(super) unsafe fn launch(call: Call<'_>, kernel: Kernel, stream: usize) -> Ou
             None => gated(call),
         };
         let lend = |device: &Device| exec::lend_to_work(device, None);
-        server.lending(stream, lend, queue).map_err(|error| call.fail(error))?
+        let queued = server.lending(stream, lend, queue).map_err(|error| call.fail(error))?;
+        traced.into_iter().for_each(|it| it.end(queued.map_or("error", |()| "queued")));
+        queued
     }
 }
 

@@ -11,14 +11,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use uvm_runtime::internal;
 use uvm_runtime::internal::trace::Caller;
 use uvm_runtime::internal::trace::record::{
-    Answer, Cause, Device, Event, Fault, Migration, Place, Reason, Record, Use,
+    Answer, Cause, Device, Event, Fault, Migration, Place, Purpose, Reason, Record, Use,
 };
 
 use self::allocations::{Freed, Live};
 use super::chunks::{Chunks, ONGOING, Turn, Whereabouts};
 use super::demand::Demand;
 use super::model::{CHUNK, Kernel, LONGEST_STALLS, Paging, Totals};
-use super::symbols::{SourceId, Sources};
+use super::symbols::{SourceId, Sources, kernel_name};
 use super::timeline::{self, Change, Occupancy, Timeline, Touch};
 
 /// Bounds the work for one record, whatever it claims.
@@ -32,6 +32,7 @@ pub(super) struct Pool {
     pub(super) capacity: u64,
     pub(super) cuda: bool,
     pub(super) fifo: bool,
+    pub(super) purpose: Option<Purpose>,
     /// What it would hold if it never evicted.
     wanted: u64,
     pub(super) most_wanted: u64,
@@ -122,6 +123,10 @@ impl Replay {
         match event {
             Event::Runtime { devices, eviction } => {
                 self.start_runtime(runtime, &devices, eviction.as_deref() == Some("fifo"));
+            }
+            Event::Purpose { purpose } => {
+                let pools = &mut self.runtimes.entry(runtime).or_default().pools;
+                pools.iter_mut().for_each(|pool| pool.purpose = Some(purpose));
             }
             Event::Module(module) => self.sources.add_module(module),
             Event::Allocation { address, bytes, site, managed } => {
@@ -229,8 +234,7 @@ impl Replay {
         }
         let source = self.sources.of_call(kernel.site.clone());
         let source = &self.sources[source].label;
-        let demangled = |name: String| addr2line::demangle_auto(name.into(), None).into_owned();
-        let name = kernel.name.map_or_else(|| source.clone(), demangled);
+        let name = kernel.name.as_deref().map_or_else(|| source.clone(), kernel_name);
         let row = self.kernels.entry(name.clone()).or_insert_with_key(|name| Kernel {
             name: name.clone(),
             source: source.clone(),
