@@ -17,21 +17,17 @@ use super::{Bench, Row};
 /// A batch that fills a full device, so that as much goes out as comes in. The figure is each way.
 pub(super) fn prefetch_evicting(bench: &mut Bench) -> Result<Vec<Row>> {
     let other = Data::new(bench.data.runtime(), bench.size)?;
-    let row = bench.throughput(
-        Baseline::BestCopy(Location::Device(0)),
-        FEW_PAIRS,
-        |Bench { data, size, .. }| {
-            other.place(Location::Device(0))?;
-            let before = data.runtime().counters();
-            let took = time(|| data.place(Location::Device(0)))?;
-            let moved = data.runtime().counters().since(&before);
-            ensure!(
-                [moved.bytes_to_device, moved.bytes_to_host] == [*size as u64; 2],
-                "not everything moved: {moved:?}"
-            );
-            Ok(gigabytes_per_second(*size, took))
-        },
-    )?;
+    let row = bench.throughput(Baseline::BothWays, FEW_PAIRS, |Bench { data, size, .. }| {
+        other.place(Location::Device(0))?;
+        let before = data.runtime().counters();
+        let took = time(|| data.place(Location::Device(0)))?;
+        let moved = data.runtime().counters().since(&before);
+        ensure!(
+            [moved.bytes_to_device, moved.bytes_to_host] == [*size as u64; 2],
+            "not everything moved: {moved:?}"
+        );
+        Ok(gigabytes_per_second(*size, took))
+    })?;
     other.verify().map(|()| vec![row])
 }
 

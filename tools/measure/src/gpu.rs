@@ -8,7 +8,7 @@ use std::{ptr, slice};
 use anyhow::{Context as _, Result, ensure};
 use uvm_runtime::cuda::{Function, Geometry, Params};
 use uvm_runtime::internal::cuda::{Context, Stream as CudaStream, sys as cu};
-use uvm_runtime::{Device, Launch, Location, Stream};
+use uvm_runtime::{Device, Event, Launch, Location, Stream};
 
 use super::data::{Data, WORDS, pattern};
 use super::in_place::Reading;
@@ -28,6 +28,8 @@ pub(super) struct Gpu {
     add_rows: Function,
     context: &'static Context,
     stream: CudaStream,
+    /// For the other direction.
+    second_stream: CudaStream,
     module: cu::CUmodule,
     /// These three are of one size.
     plain: cu::CUdeviceptr,
@@ -46,6 +48,7 @@ impl Gpu {
             add_rows: module.function("add_rows")?,
             context,
             stream: CudaStream::new(context)?,
+            second_stream: CudaStream::new(context)?,
             module: ptr::null_mut(),
             plain: 0,
             pinned: ptr::null_mut(),
@@ -66,10 +69,10 @@ impl Gpu {
 
     /// Times `count` rounds of queueing `work` and waiting for it, with the context already current.
     fn rounds(&self, count: u32, work: impl Fn(cu::CUstream) -> cu::CUresult) -> Result<Duration> {
-        let (stream, ok) = (self.stream.raw(), cu::CUresult::CUDA_SUCCESS);
+        let stream = self.stream.raw();
         // SAFETY: the stream is alive.
         let round = |_| [work(stream), unsafe { cu::cuStreamSynchronize(stream) }];
-        let all = || (0..count).flat_map(round).find(|&status| status != ok).unwrap_or(ok);
+        let all = || first_failure((0..count).flat_map(round));
         time(|| Ok(self.context.call("running a baseline", all)?))
     }
 
@@ -82,17 +85,32 @@ impl Gpu {
         &self,
         count: u32,
         name: &CStr,
-        [blocks, threads]: [usize; 2],
+        shape: [usize; 2],
         params: &[u64],
     ) -> Result<Duration> {
+        // SAFETY: passed on to the caller.
+        self.rounds(count, unsafe { self.launcher(name, shape, params) }?)
+    }
+
+    /// A function that queues the kernel `name` on a stream.
+    ///
+    /// # Safety
+    ///
+    /// As [`launches`](Self::launches).
+    unsafe fn launcher(
+        &self,
+        name: &CStr,
+        [blocks, threads]: [usize; 2],
+        params: &[u64],
+    ) -> Result<impl Fn(cu::CUstream) -> cu::CUresult> {
         let mut function = ptr::null_mut();
         // SAFETY: the module is loaded, and the call only writes `function`.
         let find = || unsafe { cu::cuModuleGetFunction(&mut function, self.module, name.as_ptr()) };
         self.context.call("finding a kernel", find)?;
         let (blocks, threads) = (blocks.try_into()?, threads.try_into()?);
         let params: Vec<*const u64> = params.iter().map(ptr::from_ref).collect();
-        let params = if params.is_empty() { ptr::null() } else { params.as_ptr() };
-        self.rounds(count, |stream| {
+        Ok(move |stream| {
+            let params = if params.is_empty() { ptr::null() } else { params.as_ptr() };
             // SAFETY: passed on to the caller. The driver only reads the parameters.
             unsafe {
                 cu::cuLaunchKernel(
@@ -110,6 +128,50 @@ impl Gpu {
                 )
             }
         })
+    }
+
+    /// Times the copying of all the bytes each way: one half of each buffer goes twice.
+    fn both_ways(&self) -> Result<Duration> {
+        let (half, second) = (self.pageable.len() / 2, self.second_stream.raw());
+        let (host, card) = (self.pinned.wrapping_byte_add(half), self.plain + half as u64);
+        // SAFETY: the four halves are the rig's and are apart, and both streams are waited for.
+        self.rounds(1, |first| unsafe {
+            let copy = || {
+                [
+                    cu::cuMemcpyHtoDAsync_v2(self.plain, self.pinned, half, first),
+                    cu::cuMemcpyDtoHAsync_v2(host, card, half, second),
+                ]
+            };
+            first_failure(
+                [copy(), copy()].into_iter().flatten().chain([cu::cuStreamSynchronize(second)]),
+            )
+        })
+    }
+
+    /// Times `count` empty kernels that are queued at once, on `stream`, on a bare CUDA stream, and
+    /// on that with an event after each.
+    pub(super) fn queued_launches(&self, stream: &Stream, count: u32) -> Result<[Duration; 3]> {
+        let ours = time(|| {
+            (0..count).for_each(|_| _ = self.queue_nothing(stream));
+            Ok(stream.synchronize()?)
+        })?;
+        // SAFETY: the kernel has no parameters and touches nothing.
+        let launch = unsafe { self.launcher(c"nothing", [1, 1], &[]) }?;
+        let bare = self.rounds(1, |stream| first_failure((0..count).map(|_| launch(stream))))?;
+        let marker = self.stream.mark()?;
+        // SAFETY: the event and the stream are alive.
+        let both = |stream| [launch(stream), unsafe { cu::cuEventRecord(marker.raw(), stream) }];
+        Ok([
+            ours,
+            bare,
+            self.rounds(1, |stream| first_failure((0..count).flat_map(|_| both(stream))))?,
+        ])
+    }
+
+    fn queue_nothing(&self, stream: &Stream) -> Event {
+        let (launch, geometry) = (Launch::new().only_named(), Geometry::new(1, 1));
+        // SAFETY: the kernel has no parameters and touches nothing.
+        unsafe { stream.launch_cuda(launch, &self.nothing, geometry, Params::new()) }
     }
 
     /// Gives the pinned memory the words that [`Data`] starts with.
@@ -191,10 +253,16 @@ impl Gpu {
     }
 }
 
+fn first_failure(mut statuses: impl Iterator<Item = cu::CUresult>) -> cu::CUresult {
+    let ok = cu::CUresult::CUDA_SUCCESS;
+    statuses.find(|&status| status != ok).unwrap_or(ok)
+}
+
 impl Rig for Gpu {
     fn describe(&self, baseline: Baseline) -> String {
         match baseline {
             Baseline::BestCopy(_) | Baseline::LoneCopy => "pinned cuMemcpyAsync",
+            Baseline::BothWays => "pinned cuMemcpyAsync, both ways at once",
             Baseline::Textbook => "pageable cuMemcpy",
             Baseline::Kernel => "the same kernel on plain device memory",
             Baseline::Launches => "a bare launch and wait",
@@ -216,6 +284,7 @@ impl Rig for Gpu {
         match baseline {
             Baseline::BestCopy(Location::Device(_)) => self.rounds(1, up),
             Baseline::BestCopy(_) | Baseline::LoneCopy | Baseline::Textbook => self.rounds(1, down),
+            Baseline::BothWays => self.both_ways(),
             // SAFETY: the grid covers exactly the plain memory.
             Baseline::Kernel => unsafe {
                 self.launches(1, c"increment", [size / 8 / WORDS_PER_BLOCK, THREADS], &[plain])
@@ -235,9 +304,7 @@ impl Rig for Gpu {
     }
 
     fn launch_nothing(&self, stream: &Stream) -> Result<()> {
-        let (launch, geometry) = (Launch::new().only_named(), Geometry::new(1, 1));
-        // SAFETY: the kernel has no parameters and touches nothing.
-        Ok(unsafe { stream.launch_cuda(launch, &self.nothing, geometry, Params::new()) }.wait()?)
+        Ok(self.queue_nothing(stream).wait()?)
     }
 
     fn as_gpu(&mut self) -> Option<&mut Gpu> {

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use uvm_runtime::Location;
 
 use super::rig::{Baseline, LAUNCHES};
-use super::row::{gigabytes_per_second, time};
+use super::row::{gigabytes_per_second, quantile, time};
 use super::{Bench, Row};
 
 pub(super) fn resident_kernel(Bench { rig, data, size, .. }: &mut Bench) -> Result<Vec<Row>> {
@@ -36,5 +36,19 @@ pub(super) fn launch(Bench { rig, data, .. }: &mut Bench) -> Result<Vec<Row>> {
         let ours = time(|| (0..LAUNCHES).try_for_each(|_| rig.launch_nothing(&data.stream)))?;
         Ok((each(ours), each(rig.time(Baseline::Launches)?)))
     })?;
+    Ok(vec![row])
+}
+
+pub(super) fn launch_queued(Bench { rig, data, .. }: &mut Bench) -> Result<Vec<Row>> {
+    const COUNT: u32 = 5 * LAUNCHES;
+    let gpu = rig.as_gpu().context("this case needs a GPU")?;
+    let rate = |took: Duration| f64::from(COUNT) / took.as_secs_f64() / 1e3;
+    let mut limits = Vec::new();
+    let mut row = Row::measure("1/ms", "a bare CUDA stream", 11, || {
+        let [ours, bare, with_events] = gpu.queued_launches(&data.stream, COUNT)?.map(rate);
+        limits.push(with_events / bare);
+        Ok((ours, bare))
+    })?;
+    row.details.insert("bare_ratio_with_events", quantile(&mut limits, 0.5));
     Ok(vec![row])
 }

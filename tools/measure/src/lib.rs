@@ -37,6 +37,8 @@ enum Goal {
     Absent,
     Reported,
     AtLeast(f64),
+    /// The second is for two cores, where the program and the copy take each other's time.
+    AtLeastByCores(f64, f64),
     AtMost(f64),
 }
 
@@ -52,7 +54,7 @@ pub struct Case {
 
 /// Every case. All but the last, which needs twenty times the size in memory, run by default.
 pub const CASES: &[Case] = {
-    use Goal::{Absent, AtLeast, AtMost, Reported};
+    use Goal::{Absent, AtLeast, AtLeastByCores, AtMost, Reported};
     const fn case(
         name: &'static str,
         threads: Goal,
@@ -62,24 +64,30 @@ pub const CASES: &[Case] = {
         Case { name, threads, cuda, measure }
     }
     &[
-        case("prefetch-to-device", AtLeast(0.90), AtLeast(0.90), migration::prefetch_to_device),
-        case("prefetch-to-host", AtLeast(0.90), AtLeast(0.90), migration::prefetch_to_host),
+        case("prefetch-to-device", AtLeast(0.93), AtLeast(0.97), migration::prefetch_to_device),
+        case("prefetch-to-host", AtLeast(0.93), AtLeast(0.97), migration::prefetch_to_host),
         case("prefetch-scattered", AtLeast(0.85), AtLeast(0.70), migration::prefetch_scattered),
-        case("fault-to-host", AtLeast(0.75), AtLeast(0.75), migration::fault_to_host),
-        case("fault-to-host-write", AtLeast(0.70), AtLeast(0.70), migration::fault_to_host_write),
-        case("fault-and-read", AtLeast(0.70), AtLeast(0.95), migration::fault_and_read),
-        case("fault-to-device", AtLeast(0.75), Absent, migration::fault_to_device),
-        case("fault-random", AtLeast(0.40), AtLeast(0.35), migration::fault_random),
+        case("fault-to-host", AtLeast(0.92), AtLeast(0.95), migration::fault_to_host),
+        case("fault-to-host-write", AtLeast(0.85), AtLeast(0.90), migration::fault_to_host_write),
+        case(
+            "fault-and-read",
+            AtLeastByCores(0.95, 0.70),
+            AtLeast(0.95),
+            migration::fault_and_read,
+        ),
+        case("fault-to-device", AtLeast(0.88), Absent, migration::fault_to_device),
+        case("fault-random", AtLeast(0.40), AtLeast(0.55), migration::fault_random),
         case("fault-vs-textbook", Reported, Reported, migration::fault_vs_textbook),
         case("fault-threads", Reported, Reported, migration::fault_threads),
         case("traced", AtLeast(0.90), Reported, migration::traced),
         case("resident-kernel", AtLeast(0.92), AtLeast(0.95), kernels::resident_kernel),
-        case("launch", AtMost(1.5), AtMost(3.0), kernels::launch),
+        case("launch", AtMost(1.5), AtMost(1.3), kernels::launch),
+        case("launch-queued", Absent, AtLeast(0.6), kernels::launch_queued),
         case("cold", Reported, Reported, migration::cold),
-        case("prefetch-evicting", Reported, Reported, eviction::prefetch_evicting),
+        case("prefetch-evicting", AtLeast(0.90), AtLeast(0.92), eviction::prefetch_evicting),
         case("oversubscribed-sweep", AtMost(1.3), AtMost(1.3), eviction::sweep),
         case("oversubscribed-hot", AtMost(1.1), Absent, eviction::hot),
-        case("patterns", AtMost(1.5), Absent, patterns::mean),
+        case("patterns", AtMost(1.5), AtMost(1.5), patterns::mean),
         case("oversubscribed-random", AtMost(3.0), AtMost(0.85), |bench| match bench.kind {
             DeviceKind::Cuda => in_place::random(bench),
             _ => eviction::random(bench),
@@ -161,7 +169,10 @@ impl Bench {
         let mut rows = (case.measure)(self)?;
         self.data.verify()?;
         let target = match case.goal(self.kind) {
-            Goal::AtLeast(ratio) => Some(Target::AtLeast(ratio)),
+            Goal::AtLeastByCores(_, ratio) if internal::machine::cores() <= 2 => {
+                Some(Target::AtLeast(ratio))
+            }
+            Goal::AtLeast(ratio) | Goal::AtLeastByCores(ratio, _) => Some(Target::AtLeast(ratio)),
             Goal::AtMost(ratio) => Some(Target::AtMost(ratio)),
             Goal::Absent | Goal::Reported => None,
         };

@@ -84,14 +84,25 @@ pub(super) fn fault_to_host(bench: &mut Bench) -> Result<Vec<Row>> {
 
 /// One thread sums every word as it faults.
 pub(super) fn fault_and_read(bench: &mut Bench) -> Result<Vec<Row>> {
-    let sum = |data: &mut Data| {
-        std::hint::black_box(data.words.iter().fold(0, |sum: u64, &word| sum.wrapping_add(word)));
+    let sum = |words: &[u64]| {
+        std::hint::black_box(words.iter().fold(0, |sum: u64, &word| sum.wrapping_add(word)));
         Ok(())
     };
-    let row = Row::measure("GB/s", "the same sum with the data on the host", PAIRS, || {
-        let faulting = bench.data.migration(HOST, sum)?;
-        Ok((faulting, gigabytes_per_second(bench.size, time(|| sum(&mut bench.data))?)))
+    let (Bench { data, rig, size, .. }, mut limits) = (bench, Vec::new());
+    let mut row = Row::measure("GB/s", "the same sum with the data on the host", PAIRS, || {
+        let faulting = data.migration(HOST, |data| sum(&data.words))?;
+        let (words, alone) = (&data.words[..], time(|| sum(&data.words))?);
+        // Even a copy that the sum never waits for takes a share of the memory's speed.
+        let beside_a_copy = time(|| {
+            thread::scope(|scope| {
+                scope.spawn(|| sum(words));
+                rig.time(Baseline::LoneCopy).map(drop)
+            })
+        })?;
+        limits.push(alone.div_duration_f64(beside_a_copy));
+        Ok((faulting, gigabytes_per_second(*size, alone)))
     })?;
+    row.details.insert("plain_ratio_beside_a_copy", quantile(&mut limits, 0.5));
     Ok(vec![row])
 }
 

@@ -3,9 +3,9 @@
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use uvm_runtime::internal;
-use uvm_runtime::{CHUNK_SIZE, MIB};
+use uvm_runtime::{Access, CHUNK_SIZE, DeviceKind, MIB, Region};
 
-use super::data::Data;
+use super::data::{Data, WORDS};
 use super::eviction::fewest_misses;
 use super::{Bench, Row};
 
@@ -29,10 +29,12 @@ pub(super) fn mean(bench: &mut Bench) -> Result<Vec<Row>> {
             let touches = pattern(size, &mut random);
             let builder = internal::builder(bench.kind, POOL * CHUNK_SIZE).thrash_guard(false);
             let data = Data::new(&builder.build()?, size * CHUNK_SIZE)?;
-            let kernel = || touches.iter().for_each(|&chunk| data.touch(chunk));
-            data.stream.scope(|scope| scope.launch(1, |_, ()| kernel()))?;
+            visit(&data, &touches)?;
             let counters = data.runtime().counters();
-            ensure!(counters.in_place_faults == 0, "a chunk was reached in place: {counters:?}");
+            ensure!(
+                counters.in_place_faults + counters.bytes_in_place == 0,
+                "a chunk was reached in place: {counters:?}"
+            );
             let brought = counters.bytes_to_device as f64;
             let least = (fewest_misses(&touches, POOL) * CHUNK_SIZE) as f64;
             samples.push((brought / MIB as f64, least / MIB as f64));
@@ -43,6 +45,18 @@ pub(super) fn mean(bench: &mut Bench) -> Result<Vec<Row>> {
         (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
     };
     Ok(vec![Row::of("MiB", "the offline optimum (Belady)", &samples, geometric)])
+}
+
+/// A kernel touches the chunks. A GPU cannot fault, so it is lent one at a time.
+fn visit(data: &Data, touches: &[usize]) -> Result<()> {
+    let device = data.device();
+    if device.kind() != DeviceKind::Cuda {
+        let kernel = || touches.iter().for_each(|&chunk| data.touch(chunk));
+        return Ok(data.stream.scope(|scope| scope.launch(1, |_, ()| kernel())).map(drop)?);
+    }
+    ensure!(device.extent() == CHUNK_SIZE, "the optimum assumes extents of one chunk");
+    let region = |chunk: usize| Region::of(&data.words[chunk * WORDS..][..WORDS]);
+    Ok(touches.iter().try_for_each(|&at| device.lend(&[(region(at), Access::Write)]).map(drop))?)
 }
 
 fn cyclic(size: usize, _: &mut Rng) -> Vec<usize> {

@@ -14,6 +14,8 @@ use super::gpu::Gpu;
 pub(super) enum Baseline {
     /// The fastest plain copy of all the data in this direction.
     BestCopy(Location),
+    /// The same in both directions at once.
+    BothWays,
     /// The fastest copy to the host that one thread can make.
     LoneCopy,
     /// The obvious way to get the data to the host.

@@ -137,6 +137,7 @@ impl Rig for Threads {
         };
         match baseline {
             Baseline::BestCopy(_) => copy(self.best),
+            Baseline::BothWays => format!("{}, each way", copy(self.best)),
             Baseline::LoneCopy => copy(self.lone),
             Baseline::Textbook => "a handler that answers with a 2 MiB UFFDIO_COPY".into(),
             Baseline::Kernel => "the same loop and threads on ordinary huge pages".into(),
@@ -147,6 +148,8 @@ impl Rig for Threads {
     fn time(&mut self, baseline: Baseline) -> Result<Duration> {
         match baseline {
             Baseline::BestCopy(_) => Ok(self.copy(self.best)),
+            // The threads are shared, so the two directions can only take turns.
+            Baseline::BothWays => Ok(self.copy(self.best) + self.copy(self.best)),
             Baseline::LoneCopy => Ok(self.copy(self.lone)),
             Baseline::Textbook => textbook::fault_in(self.from.words()),
             Baseline::Kernel => {
