@@ -16,7 +16,7 @@ fn main() {
     // All configurations of this crate share it.
     let directory = PathBuf::from(variable("OUT_DIR")).join("../../uvm-exec-library");
     let status = Command::new(variable("CARGO"))
-        .args(["build", "--locked", "--package", "uvm-exec", "--target", &target])
+        .args(["build", "--package", "uvm-exec", "--target", &target])
         .args((profile == "release").then_some("--release"))
         .arg("--target-dir")
         .arg(&directory)
