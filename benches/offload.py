@@ -1,170 +1,171 @@
-"""Tokens per second of a transformer under a GPU memory budget: uvm, Accelerate, and no budget.
+"""What a model costs under a budget for its weights: with `uvm.torch.offload`, and with its peers.
 
-The model is a Llama with random bf16 weights. Each case decodes greedily from the same prompt, with
-a cache, and reports the median time of a token. Its logits are compared with the resident model's.
+The model is a Llama with random bf16 weights. Each method runs in a process of its own, and its
+outputs are compared with the resident model's. The peers need `diffusers` and `flextensor`, and the
+adapters need `peft`.
 """
 
 import argparse
-import dataclasses
 import gc
-import json
 import statistics
 import sys
-import time
+from typing import NamedTuple
 
-import accelerate
 import torch
 import transformers
+from harness import Pass, Result, Worker, link_speed, serve, time_passes, verdict
+from peers import PEERS, size_of
 
 import uvm.torch
 
-WARM_UP = 2
-"""Forward passes that are not timed, of which the first reads the prompt."""
+WARM_UP = 8
+"""Passes that are not timed. uvm learns their order, and flextensor profiles them."""
+
+TOKENS = {"1 token": 1, "2,048 tokens": 2048, "experts": 1, "LoRA step": 2048}
+DENSE = "1 token", "2,048 tokens"
 
 
-@dataclasses.dataclass
-class Case:
-    method: str
-    budget: float
-    """As a share of the model's size."""
-    tokens_per_second: float
-    fastest_ms: float
-    median_ms: float
-    slowest_ms: float
-    identical: bool
-    bytes_per_pass: int | None = None
-    """What uvm copied to the device, on average, after filling it."""
+class Case(NamedTuple):
+    """The works that one model does, with a share of its weights' size as the budget."""
+
+    share: float
+    works: tuple[str, ...]
 
 
-class Benchmark:
-    def __init__(self, options: argparse.Namespace) -> None:
-        self.options, self.device = options, torch.device(options.device)
-        self.config = transformers.LlamaConfig(
-            vocab_size=options.vocabulary,
-            hidden_size=options.width,
-            intermediate_size=options.width * 43 // 16,
-            num_hidden_layers=options.layers,
-            num_attention_heads=max(1, options.width // 128),
-        )
-        torch.manual_seed(0)
-        self.prompt = torch.randint(options.vocabulary, (options.batch, 16)).to(self.device)
-        self.weights = {
-            name: self.random(parameter.shape)
-            for name, parameter in self.empty().named_parameters()
-        }
-        self.size = sum(weight.nbytes for weight in self.weights.values())
-        self.expected: torch.Tensor | None = None
+CASES = {
+    "half": Case(0.5, DENSE),
+    "most": Case(0.8, DENSE),
+    "experts": Case(0.5, ("experts",)),
+    "lora": Case(0.5, ("LoRA step",)),
+}
 
-    def random(self, shape: torch.Size) -> torch.Tensor:
-        weight = torch.empty(shape, dtype=torch.bfloat16, device=self.device)
-        return weight.normal_(mean=1 if len(shape) == 1 else 0, std=0.02).cpu()
 
-    def empty(self) -> torch.nn.Module:
-        with accelerate.init_empty_weights():
-            return transformers.LlamaForCausalLM(self.config).eval()
+def build(work: str, options: argparse.Namespace, device: str) -> torch.nn.Module:
+    torch.manual_seed(0)
+    sizes = {
+        "vocab_size": options.vocabulary,
+        "hidden_size": options.width,
+        "intermediate_size": options.width * 43 // 16,
+        "num_attention_heads": options.width // 128,
+        "num_key_value_heads": options.width // 128,
+        "use_cache": False,
+    }
+    if work == "experts":
+        layers = -(-options.layers // 8)
+        config = transformers.MixtralConfig(num_hidden_layers=layers, num_local_experts=16, **sizes)
+    else:
+        config = transformers.LlamaConfig(num_hidden_layers=options.layers, **sizes)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    if work == "LoRA step" and device != "meta":
+        import peft
 
-    def model(self) -> torch.nn.Module:
-        """A new model on the host. Moving it leaves `weights` as they are."""
+        return peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
+    return model
+
+
+def one_pass(model: torch.nn.Module, work: str, options: argparse.Namespace) -> Pass:
+    """Each pass has other tokens, so that it needs other experts and embeddings."""
+    random, length = torch.Generator().manual_seed(0), min(TOKENS[work], options.longest)
+
+    def run() -> torch.Tensor:
+        tokens = torch.randint(options.vocabulary, (1, length), generator=random).to(options.device)
+        if work != "LoRA step":
+            with torch.no_grad():
+                return model(tokens, logits_to_keep=1).logits
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        return loss.detach()
+
+    return run
+
+
+def measure(method: str, case: Case, options: argparse.Namespace) -> list[Result]:
+    model, gpu = build(case.works[0], options, options.device), options.device == "cuda"
+    budget, offloaded = int(case.share * size_of(model)), None
+    if method in PEERS:
+        model = PEERS[method](model, budget)
+    elif method != "resident":
+        compress = method == "uvm, compressed"
+        # The weight that is in use is unpacked beside the budget.
+        budget -= compress * max(weight.nbytes for weight in model.parameters())
+        offloaded = uvm.torch.offload(model, budget, device=options.device, compress=compress)
+    results = []
+    for work in case.works:
         gc.collect()
-        torch.cuda.empty_cache()
-        model = self.empty()
-        model.load_state_dict(self.weights, assign=True)
-        return model
-
-    @torch.no_grad()
-    def decode(self, model: torch.nn.Module, method: str, budget: float) -> Case:
-        tokens, cache, logits, times = self.prompt, None, [], []
-        for _ in range(WARM_UP + self.options.tokens):
-            start = time.perf_counter()
-            output = model(tokens, past_key_values=cache, use_cache=True)
-            tokens, cache = output.logits[:, -1:].argmax(-1), output.past_key_values
-            tokens.tolist()  # Waits for the GPU.
-            times.append(1000 * (time.perf_counter() - start))
-            logits.append(output.logits[:, -1])
-        result, times = torch.stack(logits), times[WARM_UP:]
-        if self.expected is None:
-            self.expected = result
-        median = statistics.median(times)
-        rate = 1000 * self.options.batch / median
-        identical = torch.equal(result, self.expected)
-        return Case(method, budget, rate, min(times), median, max(times), identical)
-
-    def resident(self) -> Case:
-        model = self.model().to(self.device)
-        # Libraries plan once for each length of the cache, which no case should pay for.
-        self.decode(model, "resident", 1)
-        return self.decode(model, "resident", 1)
-
-    def with_uvm(self, budget: float) -> Case:
-        model = self.model()
-        runtime = uvm.torch.offload(model, int(budget * self.size), device=self.device).runtime
-        with torch.no_grad():
-            model(self.prompt)
-        before = runtime.counters()
-        case = self.decode(model, "uvm", budget)
-        copied = runtime.counters().since(before).bytes_to_device
-        return dataclasses.replace(case, bytes_per_pass=copied // (WARM_UP + self.options.tokens))
-
-    def with_accelerate(self, budget: float) -> Case:
-        model = self.model()
-        device_map = accelerate.infer_auto_device_map(
-            model,
-            max_memory={self.device.index or 0: int(budget * self.size), "cpu": 2 * self.size},
-            no_split_module_classes=["LlamaDecoderLayer"],
-        )
-        model = accelerate.dispatch_model(model, device_map, main_device=self.device.index or 0)
-        return self.decode(model, "accelerate", budget)
+        if gpu:
+            torch.cuda.empty_cache()
+            torch.cuda.reset_peak_memory_stats()
+        results.append(time_passes(one_pass(model, work, options), WARM_UP, options.passes))
+        results[-1].peak_bytes += offloaded.runtime.counters().peak_device_bytes if offloaded else 0
+    return results
 
 
-def show(cases: list[Case]) -> None:
-    theirs = {case.budget: case.median_ms for case in cases if case.method == "accelerate"}
-    print("method      budget  tokens/s  ms a pass (range)        GB/s  vs Accelerate  logits")
-    for case in cases:
-        times = f"{case.median_ms:.1f} ({case.fastest_ms:.1f} to {case.slowest_ms:.1f})"
-        link = f"{case.bytes_per_pass / case.median_ms / 1e6:.1f}" if case.bytes_per_pass else ""
-        compared = case.method == "uvm" and case.budget in theirs
-        ratio = f"{theirs[case.budget] / case.median_ms:.1f}x" if compared else ""
-        print(
-            f"{case.method:<11} {case.budget:>6.0%} {case.tokens_per_second:>9.2f}  {times:<24}"
-            f"{link:>5} {ratio:>14}  {'identical' if case.identical else 'DIFFERENT'}"
-        )
+def judge(work: str, share: float, results: dict[str, Result], bound: float) -> None:
+    """Sets the times for one work beside their targets."""
+    ours, peers = results["uvm"], [it.median_ms for name, it in results.items() if name in PEERS]
+    if work == "experts":
+        # Which experts are away is a matter of chance, so the mean counts.
+        print("  the bound over uvm:", verdict(bound / statistics.mean(ours.times_ms), ">=", 3))
+    elif work == "LoRA step":
+        baseline = max(2 * bound, results["resident"].median_ms)
+        print(f"  uvm over {baseline:.1f} ms:", verdict(ours.median_ms / baseline, "<=", 1.25))
+    elif share == 0.5:
+        print("  uvm over the bound:", verdict(ours.median_ms / bound, "<=", 1.1))
+    if peers and (share == 0.5 or work == "1 token"):
+        gain = min(peers) / results["uvm, compressed"].median_ms
+        print("  the fastest peer over compressed:", verdict(gain, ">=", 1.7 if share == 0.5 else 2))
 
 
-def main() -> int:
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    parser.add_argument("--device", default="cuda", help="cpu leaves Accelerate out")
-    parser.add_argument("--budgets", type=float, nargs="+", default=[0.8, 0.5], help="shares")
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES), help="to run")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="to run")
+    parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu: no peers")
     parser.add_argument("--layers", type=int, default=13, help="decoder layers")
     parser.add_argument("--width", type=int, default=4096, help="hidden size")
     parser.add_argument("--vocabulary", type=int, default=32000, help="distinct tokens")
-    parser.add_argument("--batch", type=int, default=1, help="sequences decoded together")
-    parser.add_argument("--tokens", type=int, default=12, help="forward passes to time")
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--longest", type=int, default=2048, help="the most tokens in a pass")
+    parser.add_argument("--passes", type=int, default=15, help="how many passes are timed")
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    gpu = torch.device(options.device).type == "cuda"
+    gpu = options.device == "cuda"
+    if options.worker:
+        return serve(
+            lambda asked: [it for name in asked[1] for it in measure(asked[0], CASES[name], options)]
+        )
     if gpu and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
-    if min(options.layers, options.width, options.vocabulary, options.batch, options.tokens) < 1:
-        parser.error("sizes and counts must be 1 or more")
 
-    benchmark = Benchmark(options)
-    cases = [benchmark.resident()]
-    for budget in options.budgets:
-        cases.append(benchmark.with_uvm(budget))
-        if gpu:
-            cases.append(benchmark.with_accelerate(budget))
+    dense = [name for name in options.cases if CASES[name].works == DENSE]
+    plan = {"resident": options.cases, "uvm": options.cases, "uvm, compressed": dense}
+    plan |= dict.fromkeys(options.peers if gpu else [], dense)
+    workers = {method: Worker([]) for method, names in plan.items() if names}
+    for worker in workers.values():
+        worker.wait_until_loaded()
+    speed, table = link_speed() if gpu else None, {}
+    for method, worker in workers.items():
+        rows = [(CASES[name].share, work) for name in plan[method] for work in CASES[name].works]
+        for row, result in zip(rows, worker.run([method, plan[method]]), strict=True):
+            table.setdefault(row, {})[method] = result
 
-    name = torch.cuda.get_device_name(options.device) if gpu else "thread device"
-    if options.json:
-        report = {"device": name, "model_bytes": benchmark.size, "cases": list(map(vars, cases))}
-        print(json.dumps(report, indent=2))
-    else:
-        print(f"{name}, {benchmark.size / 1e9:.2f} GB of weights, batch of {options.batch}")
-        show(cases)
-    return 0 if all(case.identical for case in cases) else 1
+    is_right = True
+    for (share, work), results in table.items():
+        size = size_of(build(work, options, "meta"))
+        print(f"{work}, {share:.0%} of {size / 1e9:.2f} GB")
+        for method, result in results.items():
+            is_same = result.digests == results["resident"].digests
+            is_right &= is_same or method in PEERS
+            outputs = "identical" if is_same else "DIFFERENT"
+            print(f"  {method:<18} {result!s:<28} {result.peak_bytes / 1e9:5.2f} GB  {outputs}")
+        if speed is not None:
+            bound = (1 - share) * size / speed
+            print(f"  {'the bound':<18} {bound:7.1f} ms at {speed / 1e6:.1f} GB/s")
+            judge(work, share, results, bound)
+    sys.exit(not is_right)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

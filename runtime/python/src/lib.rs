@@ -6,9 +6,9 @@
 mod caller;
 mod dlpack;
 mod ledger;
-mod lender;
 mod loan;
 mod memory;
+mod offload;
 mod runtime;
 mod stream;
 
@@ -47,15 +47,21 @@ mod _native {
 
     #[pymodule_export]
     use crate::{
-        lender::{Lender, Request},
         loan::Loan,
         memory::{Hold, Memory},
+        offload::{Pager, Unpacker, measure, pack},
         runtime::{Device, DeviceConfig, Runtime},
         stream::{Event, Stream},
     };
 
     #[pymodule_export]
     const CHUNK_SIZE: usize = uvm_runtime::CHUNK_SIZE;
+
+    #[pymodule_export]
+    const PIECE: usize = uvm_offload::codec::PIECE;
+
+    #[pymodule_export]
+    const BLOCK_BYTES: usize = uvm_offload::codec::BLOCK_BYTES;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -68,6 +74,11 @@ mod _native {
     #[pyfunction]
     fn format_size(bytes: usize) -> String {
         internal::Bytes(bytes).to_string()
+    }
+
+    #[pyfunction]
+    fn available_memory() -> usize {
+        internal::machine::available_memory()
     }
 
     /// The package calls this before it hands out a view.

@@ -16,7 +16,7 @@ use crate::loan::Loan;
 /// Part of a buffer, which it keeps alive. It may be empty.
 #[pyclass(frozen, module = "uvm._native")]
 pub(crate) struct Memory {
-    buffer: RawBuffer,
+    pub(crate) buffer: RawBuffer,
     /// Shared by all the parts of the buffer.
     pub(crate) ledger: Arc<Ledger>,
     offset: usize,

@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 use uvm_runtime::internal::{self, Faults, fail};
 use uvm_runtime::{Access, Advice, BufferFlags, Builder, CudaDevice, Location, ThreadDevice};
 
-use crate::lender::Lender;
 use crate::loan::Loan;
 use crate::memory::{Hold, Memory};
 use crate::stream::Stream;
@@ -29,7 +28,7 @@ fn place(location: Location) -> Place {
     }
 }
 
-pub(crate) fn access(writable: bool) -> Access {
+fn access(writable: bool) -> Access {
     if writable { Access::Write } else { Access::Read }
 }
 
@@ -175,7 +174,7 @@ impl Runtime {
 }
 
 #[pyclass(frozen, module = "uvm._native")]
-pub(crate) struct Device(uvm_runtime::Device);
+pub(crate) struct Device(pub(crate) uvm_runtime::Device);
 
 #[pymethods]
 impl Device {
@@ -201,10 +200,6 @@ impl Device {
 
     fn stream(&self, py: Python<'_>) -> PyResult<Stream> {
         call(py, || self.0.stream().map(Stream::from))
-    }
-
-    fn lender(&self, py: Python<'_>, threads: usize) -> PyResult<Lender> {
-        call(py, || Lender::new(&self.0, threads))
     }
 
     /// A loan for each range, so that each can end by itself. The flag says that it is writable.

@@ -40,6 +40,11 @@ def device(request):
     return request.param
 
 
+@pytest.fixture(params=[False, True], ids=["plain", "compressed"])
+def compress(request):
+    return request.param
+
+
 @pytest.fixture
 def inference():
     import torch

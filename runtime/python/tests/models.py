@@ -14,9 +14,15 @@ def stack(layers=12, dtype=torch.float32):
     return nn.Sequential(*(module for pair in pairs for module in pair))
 
 
-def offloaded_and_plain(model, budget, device):
+def offloaded_and_plain(model, budget, device, **options):
     plain = copy.deepcopy(model).to(device)
-    return offload(model, budget, device=device), plain
+    return offload(model, budget, device=device, **options), plain
+
+
+def moved(offloaded, work):
+    before = offloaded.runtime.counters()
+    work()
+    return offloaded.runtime.counters().since(before).bytes_to_device
 
 
 class Routed(nn.Module):

@@ -9,19 +9,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from models import offloaded_and_plain, stack
+from models import moved, offloaded_and_plain, stack
 from torch import nn
 
 from uvm import MIB
 from uvm.torch import offload
 
 pytestmark = pytest.mark.usefixtures("inference")
-
-
-def moved(offloaded, work):
-    before = offloaded.runtime.counters()
-    work()
-    return offloaded.runtime.counters().since(before).bytes_to_device
 
 
 class Packed(nn.Module):
@@ -73,6 +67,25 @@ def test_only_the_experts_that_run_are_moved(device, is_fused, budget):
         routes = torch.randint(16, (3, 2)).tolist()
         costs.append(moved(offloaded, lambda: torch.testing.assert_close(model(), forward(plain))))
     assert sum(costs[10:]) <= 10 * 6 * 2 * MIB
+
+
+LOOKUPS = {
+    "embedding": lambda table, chosen: nn.functional.embedding(chosen, table, padding_idx=9000),
+    "index": lambda table, chosen: table[chosen],
+    "index_select": lambda table, chosen: table.index_select(0, chosen.flatten()),
+}
+
+
+@pytest.mark.parametrize("lookup", LOOKUPS)
+def test_a_few_rows_of_a_table_move_alone(device, lookup, compress):
+    model = nn.Embedding(16000, 1024, dtype=torch.bfloat16)
+    offloaded, plain = offloaded_and_plain(model, "10M", device, compress=compress)
+    chosen = torch.tensor([[15999, 9000, 15999]], device=device)
+    model.forward = lambda: LOOKUPS[lookup](model.weight, chosen)
+    for _ in range(8):
+        assert torch.equal(model(), LOOKUPS[lookup](plain.weight, chosen))
+    # Only requests that were under way when the order was learnt can still arrive.
+    assert moved(offloaded, lambda: [model() for _ in range(3)]) <= 4 * MIB
 
 
 class Adapted(nn.Module):

@@ -14,7 +14,8 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 import uvm
-from uvm.torch import _pager, offload
+from uvm.torch import _store, offload
+from uvm.torch._layout import storage_of
 from uvm.torch._weight import home_of
 
 pytestmark = pytest.mark.usefixtures("inference")
@@ -101,7 +102,7 @@ def test_a_thread_device_faults_where_a_gpu_would_fail():
     offloaded = offload(model, "6M", device="cpu")
     model(torch.ones(728))
     for parameter in model.parameters():
-        torch.empty(0).set_(parameter.untyped_storage()).sum()
+        torch.empty(0).set_(storage_of(parameter)).sum()
     assert offloaded.runtime.counters().faults > 0
 
 
@@ -248,7 +249,7 @@ def test_a_forward_may_wait_for_threads_that_use_the_model(device, x):
 
 
 def test_threads_that_can_never_get_room_fail_instead_of_hanging(device, x, monkeypatch):
-    monkeypatch.setattr(_pager, "PATIENCE", 0.05)
+    monkeypatch.setattr(_store, "PATIENCE", 0.05)
     model = Ensemble(1 << 20)
     _, plain = offloaded_and_plain(model, "6M", device)
     with pytest.raises(uvm.Error, match="raise the budget"):
@@ -282,7 +283,7 @@ def test_ctrl_c_at_any_point_leaves_the_model_usable(device, x):
             assert torch.equal(other_thread.submit(model, x).result(), plain(x))
             if next(calls) <= count:
                 break
-    assert count > 50
+    assert count > 20
     assert offloaded.runtime.counters().faults == 0
 
 

@@ -1,33 +1,44 @@
+from collections.abc import Callable
 from os import PathLike
-from typing import Any, final
+from typing import Any, TypeVar, final
 
 from typing_extensions import Self
 
 from ._dlpack import Description
 
 __all__ = [
+    "BLOCK_BYTES",
     "CHUNK_SIZE",
+    "PIECE",
     "VERSION",
     "Device",
     "DeviceConfig",
     "Event",
     "Hold",
-    "Lender",
     "Loan",
     "Memory",
-    "Request",
+    "Pager",
     "Runtime",
     "Stream",
+    "Unpacker",
+    "available_memory",
     "check_process",
     "format_size",
+    "measure",
+    "pack",
     "parse_size",
 ]
 
+_T = TypeVar("_T")
+
+BLOCK_BYTES: int
+PIECE: int
 CHUNK_SIZE: int
 VERSION: str
 
 def parse_size(text: str) -> int: ...
 def format_size(bytes: int) -> str: ...
+def available_memory() -> int: ...
 def check_process() -> None: ...
 
 @final
@@ -69,7 +80,6 @@ class Device:
     def extent(self) -> int: ...
     def ordinal(self) -> int | None: ...
     def stream(self) -> Stream: ...
-    def lender(self, threads: int) -> Lender: ...
     def lend(self, ranges: list[tuple[Memory, bool]]) -> list[Loan]: ...
 
 @final
@@ -94,13 +104,36 @@ class Loan:
     def close(self) -> None: ...
 
 @final
-class Lender:
-    def request(self, memory: Memory, writable: bool, owner: str) -> Request: ...
+class Pager:
+    def __new__(
+        cls,
+        device: Device,
+        weights: Memory,
+        names: list[str],
+        root: int,
+        expected: list[tuple[int, ...]],
+        patience: float,
+        stream: Callable[[], int] | None,
+    ) -> Pager: ...
+    def budget(self) -> int: ...
+    def fits(self, step: tuple[int, ...]) -> bool: ...
+    def keeps(self, step: tuple[int, ...]) -> bool: ...
+    def is_calling(self) -> bool: ...
+    def operate(
+        self, step: tuple[int, ...], written: tuple[int, ...], operation: Callable[[], _T]
+    ) -> _T: ...
+    def call(self, module: int, step: tuple[int, ...], body: Callable[[], _T]) -> _T: ...
+    def expose(self, step: tuple[int, ...]) -> None: ...
+    def rebudget(self, spare: int) -> bool: ...
+    def close(self) -> None: ...
 
 @final
-class Request:
-    def wait(self) -> None: ...
-    def end(self, stream: int | None) -> None: ...
+class Unpacker:
+    def __new__(cls, device: Device, stream: Callable[[], int] | None) -> Unpacker: ...
+    def unpack(self, packed: tuple[int, int], stride: int, to: tuple[int, int]) -> None: ...
+
+def measure(numbers: tuple[int, int]) -> tuple[int, int]: ...
+def pack(numbers: tuple[int, int], stride: int, to: tuple[int, int]) -> None: ...
 
 @final
 class Stream:

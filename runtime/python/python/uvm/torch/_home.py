@@ -1,61 +1,77 @@
 """The managed memory of one block of weights, and the tensors that lie in it."""
 
+import threading
 import weakref
 from collections.abc import Iterable
-from functools import partial
 
 import torch
 
-from ._layout import addresses_of, laid_out_like
-from ._pager import Pager
+from .._size import MIB
+from ._layout import Block, Step, laid_out_like, moved, span_of, storage_of
+from ._packing import Packed
+from ._store import Store
 
 set_data = vars(torch._C.TensorBase)["data"].__set__
 """Gives a tensor another's memory, whatever its class says of `data`."""
 
+SLICE = 16 * MIB
+"""A large weight is copied this much at a time, so that it never exists twice."""
+
 
 class Home:
-    """A weight's bytes, which are `memory` to the device. Its views and tied weights share them."""
+    """A weight's bytes, which are `memory` to the device. Its views and tied weights share them.
 
-    def __init__(self, pager: Pager, memory: torch.Tensor) -> None:
-        self.pager, self.memory, self.addresses = pager, memory, addresses_of(memory)
+    A *span* is a range of those bytes.
+    """
+
+    def __init__(self, store: Store, block: Block) -> None:
+        self.store, self.pager, self.place = store, store.pager, block.plain
+        self.memory, self.origin = store.view(block.plain), block.device
         self.tensors: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
-        self.step = pager.step_of(self.addresses)
+        self.packed = Packed(store, block, self.memory) if block.packed_size else None
+        self.step = store.step_of(block.stored)
         self.is_used_in_parts = False
         """Whether operations take parts of it, such as experts, which then move by themselves."""
-        self.last_call: object = None
-        """The latest call of a module that asked for all of it."""
+        self._storage, self._unpacking = storage_of(self.memory)._cdata, threading.Lock()
 
-    def is_kept(self) -> bool:
-        """Whether the calling thread is in a module that keeps all of it on the device."""
-        return self.pager.keeps(self.last_call)
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return tensor.layout == torch.strided and storage_of(tensor)._cdata == self._storage
 
-    def read(self, addresses: range, device: torch.device) -> torch.Tensor:
-        """An ordinary copy of the bytes at `addresses`. It needs room for one segment."""
-        copy = torch.empty(len(addresses), dtype=torch.uint8, device=device)
-        source = self._bytes(addresses)
-        for segment, part in self.pager.pieces(addresses):
-            self.pager.operate((segment,), (), partial(copy[part].copy_, source[part]))
-        return copy
+    def step_of(self, span: range) -> Step:
+        """The segments that have `span`, once it is not packed."""
+        return self.store.step_of(moved(span, self.place.start))
 
-    def write(self, addresses: range, source: torch.Tensor) -> None:
-        """The reverse of `read`."""
-        target = self._bytes(addresses)
-        for segment, part in self.pager.pieces(addresses):
-            self.pager.operate((segment,), (segment,), partial(target[part].copy_, source[part]))
+    def read(self, span: range, device: torch.device) -> torch.Tensor:
+        """An ordinary tensor that begins with a copy of `span`. It needs room for one segment."""
+        if (packed := self.packed) is not None:
+            return packed.read(span).to(device)
+        return self.store.read(moved(span, self.place.start), device)
+
+    def write(self, span: range, source: torch.Tensor) -> None:
+        """The reverse of `read`, once it is not packed."""
+        self.store.write(moved(span, self.place.start), source)
+
+    def unpack(self) -> None:
+        """Puts the bytes at their own addresses for good, where they can be written."""
+        with self._unpacking, torch.inference_mode(False):
+            if (packed := self.packed) is not None:
+                for start in range(0, len(self.place), SLICE):
+                    span = range(len(self.place))[start : start + SLICE]
+                    self.write(span, packed.read(span))
+                packed.show_addresses()
+                self.step, self.packed = self.store.step_of(self.place), None
 
     def move_out(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         """Points those of `tensors` that lie here at one ordinary copy of the bytes."""
-        starts = [(tensor, addresses_of(tensor).start) for tensor in tensors]
-        inside = [(tensor, start) for tensor, start in starts if start in self.addresses]
-        if inside:
+        if inside := list(filter(self.holds, tensors)):
+            size = len(self.place)
             with torch.inference_mode(False):
-                copy = self.read(self.addresses, device)
-            for tensor, start in inside:
+                copy = torch.empty(size, dtype=torch.uint8, device=device)
+                for start, part in zip(range(0, size, SLICE), copy.split(SLICE), strict=True):
+                    part.copy_(self.read(range(start, start + len(part)), device)[: len(part)])
+            for tensor in inside:
                 with mode_of(tensor):
-                    set_data(tensor, laid_out_like(tensor, copy[start - self.addresses.start :]))
-
-    def _bytes(self, addresses: range) -> torch.Tensor:
-        return self.memory[addresses.start - self.addresses.start :][: len(addresses)]
+                    set_data(tensor, laid_out_like(tensor, copy[span_of(tensor).start :]))
 
 
 def mode_of(tensor: torch.Tensor) -> torch.inference_mode:

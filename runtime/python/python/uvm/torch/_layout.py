@@ -1,17 +1,37 @@
 """Where tensors lie in memory, and where a model's go in one managed allocation."""
 
 import dataclasses
-from collections.abc import Iterable
+from typing import TypeAlias
 
 import torch
 
 ALIGNMENT = 256
 """CUDA libraries choose their kernels by alignment up to this, so less could change results."""
 
+Step: TypeAlias = tuple[int, ...]
+"""The numbers of the segments that are needed together, in order."""
 
-def addresses_of(tensor: torch.Tensor) -> range:
-    """The bytes from the first element of a dense `tensor` to the end of its last."""
-    start = torch._C.TensorBase.data_ptr(tensor)
+storage_of = torch._C.TensorBase.untyped_storage
+"""A tensor's storage, whatever its class says."""
+
+
+def union(*steps: Step) -> Step:
+    """The step that needs what any of `steps` does."""
+    return tuple(sorted(set().union(*steps)))
+
+
+def step_of(offsets: range, size: int) -> Step:
+    """The segments of `size` bytes that `offsets` lie in."""
+    return tuple(range(offsets[0] // size, offsets[-1] // size + 1)) if offsets else ()
+
+
+def moved(span: range, distance: int) -> range:
+    return range(span.start + distance, span.stop + distance)
+
+
+def span_of(tensor: torch.Tensor) -> range:
+    """The bytes of its storage from the first element of a dense `tensor` to the end of its last."""
+    start = int(tensor.storage_offset()) * tensor.element_size()
     if tensor.is_contiguous() or not tensor.numel():
         return range(start, start + tensor.nbytes)
     axes = zip(tensor.shape, tensor.stride(), strict=True)
@@ -21,9 +41,13 @@ def addresses_of(tensor: torch.Tensor) -> range:
 
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """Those bytes, as an ordinary tensor in the same memory."""
-    start = int(tensor.storage_offset()) * tensor.element_size()
-    empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return empty.set_(tensor.untyped_storage(), start, (len(addresses_of(tensor)),), (1,))
+    span, empty = span_of(tensor), torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return empty.set_(storage_of(tensor), span.start, (len(span),), (1,))
+
+
+def addresses_of(tensor: torch.Tensor) -> range:
+    """Where those bytes are."""
+    return moved(span_of(tensor), storage_of(tensor).data_ptr())
 
 
 def laid_out_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
@@ -44,8 +68,13 @@ class Block:
     addresses: range
     """Where they came from."""
     members: list[torch.Tensor] = dataclasses.field(default_factory=list)
-    offset: int = 0
-    """Where they go."""
+    packed_size: int = 0
+    stride: int = 0
+    """If they are to be packed, how far apart the pieces are."""
+    plain: range = range(0)
+    """Their place in the allocation. It takes no memory while they are packed."""
+    stored: range = range(0)
+    """Where their bytes go: that place, or the one for their packed form."""
 
 
 def find_blocks(tensors: list[torch.Tensor]) -> list[Block]:
@@ -62,10 +91,17 @@ def find_blocks(tensors: list[torch.Tensor]) -> list[Block]:
     return list({id(blocks[id(tensor)]): blocks[id(tensor)] for tensor in tensors}.values())
 
 
-def pack(blocks: Iterable[Block]) -> int:
-    """Gives `blocks` consecutive offsets, and returns where the last one ends."""
+def place(blocks: list[Block]) -> None:
+    """Gives `blocks` consecutive places."""
     end = 0
+
+    def take(size: int) -> range:
+        nonlocal end
+        start = -(-end // ALIGNMENT) * ALIGNMENT
+        end = start + size
+        return range(start, end)
+
     for block in blocks:
-        block.offset = -(-end // ALIGNMENT) * ALIGNMENT
-        end = block.offset + len(block.addresses)
-    return end
+        block.stored = take(block.packed_size or len(block.addresses))
+    for block in blocks:
+        block.plain = take(len(block.addresses)) if block.packed_size else block.stored

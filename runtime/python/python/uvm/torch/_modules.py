@@ -10,28 +10,26 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.nn import Linear, Module
 
-from ._home import Home
-from ._pager import Pager
-from ._plan import union
-from ._weight import Weight, is_ready, refuse_conversion, uncompiled
+from .._native import Pager
+from ._layout import union
+from ._tensors import leaves, named_tensors
+from ._weight import Weight, for_reading, home_of, refuse_conversion, uncompiled
+from ._yielding import Yielder
 
 _LINEAR_FORWARD = Linear.forward if Linear.forward.__module__ == Linear.__module__ else None
 
 
-def attach(module: Module, pager: Pager, homes: list[Home], undo: contextlib.ExitStack) -> None:
-    """Prepares a module that has weights in or below it. Its own are in `homes`."""
+def attach(
+    module: Module, pager: Pager, yielder: Yielder | None, undo: contextlib.ExitStack
+) -> None:
+    """Prepares a module that has weights in or below it."""
     # PyTorch calls this in place of the hooks and `forward`, and leaves it out of copies.
-    undo.enter_context(_setting(module, "_compiled_call_impl", _Call(module, pager, homes)))
+    undo.enter_context(_setting(module, "_compiled_call_impl", _Call(module, pager, yielder)))
     undo.enter_context(_setting(module, "_apply", _Apply(module)))
     undo.enter_context(module._register_load_state_dict_pre_hook(_assign_in_place, True))
-
-
-def named_tensors(module: Module, *, recurse: bool = True) -> list[tuple[str, torch.Tensor]]:
-    """The parameters and the buffers of `module`, under each of their names."""
-    parameters = module.named_parameters(recurse=recurse, remove_duplicate=False)
-    return [*parameters, *module.named_buffers(recurse=recurse, remove_duplicate=False)]
 
 
 @contextlib.contextmanager
@@ -48,41 +46,46 @@ def _setting(module: Module, name: str, value: object) -> Iterator[None]:
 class _Call:
     """Calls a module with its own weights on the device, for kernels that take their addresses."""
 
-    def __init__(self, module: Module, pager: Pager, homes: list[Home]) -> None:
+    def __init__(self, module: Module, pager: Pager, yielder: Yielder | None) -> None:
         # A strong reference would keep the GPU's memory until Python next collects cycles.
-        self._module: Any = weakref.proxy(module)
+        self._module: Any = weakref.ref(module)
         self._compiled = module._compiled_call_impl
-        self._id, self._pager, self._homes = id(module), pager, homes
+        self._id, self._pager, self._yielder = id(module), pager, yielder
+        homes = (home_of(tensor) for _, tensor in named_tensors(module, recurse=False))
+        self._homes = [home for home in homes if home is not None]
 
     @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = self._compiled or self._module._call_impl
-        if not self._homes and self._pager.is_calling():
-            return call(*args, **kwargs)
-        homes = [home for home in self._homes if not home.is_used_in_parts]
+        module, is_nested = self._module(), self._pager.is_calling()
+        if is_nested and not self._homes:
+            return (self._compiled or module._call_impl)(*args, **kwargs)
 
-        def body(this_call: object) -> Any:
-            for home in homes:
-                home.last_call = this_call
-            if _is_bare_product(self._module, (*args, *kwargs.values())):
+        def body() -> Any:
+            if not (self._compiled or kwargs) and _is_bare_product(module, args):
+                weight, bias = for_reading(module.weight), for_reading(module.bias)
                 with torch._C._DisableTorchDispatch():
-                    return call(*args, **kwargs)
-            return call(*args, **kwargs)
+                    return torch._C._nn.linear(args[0], weight, bias)
+            return (self._compiled or module._call_impl)(*args, **kwargs)
 
-        result = self._pager.call(self._id, union(*(home.step for home in homes)), body)
+        step = union(*[home.step for home in self._homes if not home.is_used_in_parts])
+        call = functools.partial(self._pager.call, self._id, step, body)
+        if is_nested or self._yielder is None:
+            result = call()
+        else:
+            result = self._yielder.run_pass(self._pager, self._id, (args, kwargs), call)
         # Autocast would keep a converted copy of every weight.
         torch.clear_autocast_cache()
         return result
 
 
-def _is_bare_product(module: Module, inputs: tuple[object, ...]) -> bool:
-    """Whether calling `module` only multiplies by weights that are being kept on the device.
+def _is_bare_product(module: Any, inputs: tuple[object, ...]) -> bool:
+    """Whether calling `module` would do nothing but multiply an ordinary tensor by its weights.
 
-    Most calls do, and they are three times cheaper if their operations are not looked at.
+    Most calls would, and they are three times cheaper if their operations are not dispatched.
     """
-    if module.__class__ is not Linear or Linear.forward is not _LINEAR_FORWARD:
+    if type(module) is not Linear or Linear.forward is not _LINEAR_FORWARD:
         return False
-    if "forward" in vars(module) or torch.is_grad_enabled():
+    if "forward" in vars(module) or torch.is_grad_enabled() or F.linear is not torch._C._nn.linear:
         return False
     hooks = torch.nn.modules.module
     if module._forward_hooks or module._forward_pre_hooks:
@@ -91,7 +94,8 @@ def _is_bare_product(module: Module, inputs: tuple[object, ...]) -> bool:
         return False
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False
-    return all(map(is_ready, (*inputs, module.weight, module.bias)))
+    kinds = type(module.weight), type(module.bias), *map(type, inputs)
+    return kinds in ((Weight, Weight, torch.Tensor), (Weight, type(None), torch.Tensor))
 
 
 class _Apply:
@@ -108,7 +112,12 @@ class _Apply:
             converted = convert(torch.empty(0, dtype=dtype, device=device))
             if (converted.dtype, converted.device) != (dtype, device):
                 refuse_conversion()
-        return type(module)._apply(module, convert, **options)
+
+        def convert_others(tensor: torch.Tensor) -> torch.Tensor:
+            is_weight = any(isinstance(leaf, Weight) for _, leaf in leaves(tensor))
+            return tensor if is_weight else convert(tensor)
+
+        return type(module)._apply(module, convert_others, **options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         module = self._module()

@@ -2,31 +2,33 @@
 
 import contextlib
 import ctypes
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NoReturn, Protocol
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NoReturn, Protocol, TypeVar
 
 import numpy as np
 import torch
-import torch.utils.dlpack
 from torch.nn import Module
+from tqdm import tqdm
 
-from .._array import Array
 from .._device import CudaDevice, ThreadDevice
-from .._dlpack import Producer
 from .._errors import Error, ErrorKind
 from .._reports import RangeInfo
 from .._runtime import Advice, Runtime
-from .._size import MIB, Size, in_bytes
+from .._size import Size, in_bytes
+from . import _packing
 from ._choice import SMALL, choose
-from ._home import Home, mode_of
-from ._layout import Block, addresses_of, bytes_of, find_blocks, laid_out_like, pack
-from ._modules import attach, named_tensors
-from ._pager import Pager, step_of
-from ._plan import Step, union
+from ._home import SLICE, Home, mode_of
+from ._layout import Block, bytes_of, find_blocks, laid_out_like, moved, place, span_of
+from ._modules import attach
+from ._store import Store
+from ._tensors import follow_leaves, named_tensors, registered
 from ._weight import adopt, disown, home_of
+from ._yielding import Yielder
 
-_PIECE = 16 * MIB
-"""About how much of the model may exist twice, beside the tensor that is being moved."""
+_T = TypeVar("_T")
+
+_QUIET = 1.0
+"""The seconds that a step takes before a terminal shows its progress."""
 
 
 class Pipeline(Protocol):
@@ -38,9 +40,10 @@ class Pipeline(Protocol):
 
 def offload(
     model: Module | Pipeline | Sequence[Module],
-    budget: Size,
+    budget: Size | None = None,
     *,
     device: torch.device | str | int | None = None,
+    compress: bool = False,
 ) -> "Offload":
     """Moves the weights of `model` to managed memory, of which `device` holds `budget` at most.
 
@@ -49,9 +52,13 @@ def offload(
     pipeline or a list share the budget. Small buffers, and adapters that are being trained, move to
     the device as `model.to` would move them. They, activations and caches are not counted.
 
+    Without a budget, the weights use what is free and give way when activations need the room.
+    `compress` keeps 16-bit weights packed without loss, so that more stay and fewer bytes move.
+
     If this raises `Error`, the model is unchanged.
     """
-    return Offload(_as_module(model), in_bytes("budget", budget), _resolve(device))
+    size = None if budget is None else in_bytes("budget", budget)
+    return Offload(_as_module(model), size, _resolve(device), compress=compress)
 
 
 class Offload:
@@ -60,7 +67,13 @@ class Offload:
     runtime: Runtime
     """The model's own runtime, for its counters."""
 
-    def __init__(self, model: Module, budget: int, device: torch.device) -> None:
+    def __init__(
+        self, model: Module, budget: int | None, device: torch.device, *, compress: bool = False
+    ) -> None:
+        yielder = None
+        if budget is None:
+            yielder = Yielder(device)
+            budget = yielder.budget
         choice = choose(model, budget)
         blocks = find_blocks(choice.offloaded)
         # Small ones are used all through a pass, so they are kept together.
@@ -68,77 +81,79 @@ class Offload:
         gpu = device.type == "cuda"
         config = CudaDevice(device.index, capacity=budget) if gpu else ThreadDevice(budget)
         self.runtime = Runtime(config)
-        self._weights = self.runtime.zeroed(pack(blocks), np.uint8)
-        self.runtime.set_name(self._weights, f"{type(model).__name__} weights")
-        steps = _expected_steps(model, blocks, self.runtime.device().extent)
-        pager = Pager(self.runtime, self._weights, id(model), steps)
+        if compress:
+            _packing.check_support()
+            large = [block for block in blocks if len(block.addresses) >= SMALL]
+            for block in _showing("Measuring", large, lambda block: len(block.addresses)):
+                _packing.consider(block)
+        place(blocks)
+        store = Store(self.runtime, model, blocks)
+        self._weights, self._homes = store.array[: store.size], list[Home]()
 
         self._undo = contextlib.ExitStack()
         with self._undo as undo:
+            undo.callback(_follow_leaves, model)
             for tensor in choice.resident:
                 undo.callback(_move, tensor, tensor.device)
                 _move(tensor, device)
-            for block in _trimming_between(blocks):
-                self._absorb(block, pager)
-            _name_segments(model, pager)
-            self.runtime.advise(self._weights, Advice.READ_MOSTLY)
+            trimmed = _trimming_between(_showing("Offloading", blocks, lambda it: len(it.plain)))
+            self._homes += (self._absorb(block, store) for block in trimmed)
+            _follow_leaves(model)
+            self.runtime.advise(store.array, Advice.READ_MOSTLY)
             for module in model.modules():
                 if any(home_of(tensor) for _, tensor in named_tensors(module)):
-                    own = [home_of(tensor) for _, tensor in named_tensors(module, recurse=False)]
-                    attach(module, pager, [home for home in own if home is not None], undo)
-            undo.callback(pager.close)
+                    attach(module, store.pager, yielder, undo)
+            undo.callback(store.pager.close)
             self._undo = undo.pop_all()
 
     @property
     def nbytes(self) -> int:
-        """The size of the weights in managed memory."""
+        """The size of the weights in managed memory, packed if they were compressed."""
         return self._weights.nbytes
 
     def remove(self) -> None:
         """Makes the model an ordinary one again, on the device that it came from."""
+        for home in _showing("Restoring", self._homes, lambda home: len(home.place)):
+            home.pager.close()
+            home.move_out(list(home.tensors.values()), home.origin)
         self._undo.close()
-        self._weights = self.runtime.zeroed(0, np.uint8)
+        self._weights, self._homes = self.runtime.zeroed(0, np.uint8), []
 
     def query(self, weight: torch.Tensor | None = None) -> RangeInfo:
         """Where the chunks of `weight`, or else those of all the weights, are now."""
         if weight is None:
             return self.runtime.query(self._weights)
-        addresses = addresses_of(weight)
-        start = addresses.start - self._weights.address
-        if not (addresses and 0 <= start < self.nbytes):
+        home, span = home_of(weight), span_of(weight)
+        if home not in self._homes or home is None or not span:
             raise Error("query: that is not one of the offloaded weights", ErrorKind.INVALID_VALUE)
-        return self.runtime.query(self._weights[start:][: len(addresses)])
+        packed = home.packed
+        offsets = moved(span, home.place.start) if packed is None else packed.offsets_of(span)
+        return self.runtime.query(home.store.array[offsets.start : offsets.stop])
 
-    def _absorb(self, block: Block, pager: Pager) -> None:
+    def _absorb(self, block: Block, store: Store) -> Home:
         """Copies `block` to its place, and frees its old memory by pointing its tensors there."""
-        place = self._weights[block.offset :][: len(block.addresses)]
+        stored = store.array[block.stored.start : block.stored.stop]
         offsets = [member.data_ptr() - block.addresses.start for member in block.members]
-        with self.runtime.hold(place):
-            # CUDA must not be given this, which it would take for its own memory.
-            on_host = torch.from_numpy(np.asarray(place))
-            for member, offset in zip(block.members, offsets, strict=True):
-                for index, source in enumerate(bytes_of(member).split(_PIECE)):
-                    on_host[offset + index * _PIECE :][: len(source)] = source.cpu()
-        with torch.inference_mode(False):
-            memory = torch.utils.dlpack.from_dlpack(_Unlent(place, self.runtime.device().ordinal))
-        home = Home(pager, memory)
+        with self.runtime.hold(stored):
+            if block.packed_size:
+                _packing.pack(block, stored)
+            else:
+                # CUDA must not be given this, which it would take for its own memory.
+                on_host = torch.from_numpy(np.asarray(stored))
+                for member, offset in zip(block.members, offsets, strict=True):
+                    for index, source in enumerate(bytes_of(member).split(SLICE)):
+                        on_host[offset + index * SLICE :][: len(source)] = source.cpu()
+        home = Home(store, block)
         for member, offset in zip(block.members, offsets, strict=True):
             gradient = member.grad if member.is_leaf else None
             with mode_of(member):
-                adopt(member, laid_out_like(member, memory[offset:]), home)
+                adopt(member, laid_out_like(member, home.memory[offset:]), home)
             self._undo.callback(_restore, member, gradient, block.device)
             if member.requires_grad and not member.is_inference():
                 self._undo.enter_context(member.register_hook(_refuse_training))
-
-
-class _Unlent(Producer):
-    """An array as the device sees it. The pager lends it whenever it is used."""
-
-    def __init__(self, array: Array, ordinal: int | None) -> None:
-        self._array, self._ordinal = array, ordinal
-
-    def _export(self, *, versioned: bool) -> object:
-        return self._array._capsule(self._ordinal, None, versioned)
+        if home.packed is not None:
+            home.packed.hide_addresses()
+        return home
 
 
 def _as_module(model: object) -> Module:
@@ -166,43 +181,32 @@ def _resolve(device: torch.device | str | int | None) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _expected_steps(model: Module, blocks: list[Block], segment: int) -> list[Step]:
-    """What a pass is likely to do, going by the order of registration."""
-    steps = {
-        id(member): step_of(range(block.offset, block.offset + len(block.addresses)), 0, segment)
-        for block in blocks
-        for member in block.members
-    }
-    expected: list[Step] = []
-    for _, module in model.named_modules(remove_duplicate=False):
-        own = [steps.get(id(tensor), ()) for _, tensor in named_tensors(module, recurse=False)]
-        is_container = type(module).forward is Module.forward
-        expected += filter(None, own if is_container else [union(*own)])
-    return expected
+def _showing(doing: str, items: Sequence[_T], size: Callable[[_T], int]) -> Iterator[_T]:
+    """Goes through `items`. If that takes long, a terminal shows how many bytes are done."""
+    total = sum(map(size, items))
+    with tqdm(
+        desc=doing, total=total, unit="B", unit_scale=True, delay=_QUIET, disable=None, leave=False
+    ) as bar:
+        for item in items:
+            yield item
+            bar.update(size(item))
 
 
-def _name_segments(model: Module, pager: Pager) -> None:
-    """Names each segment after the weight that has most of it."""
-    shares = [
-        (len(home.addresses[part]), segment, name)
-        for name, tensor in reversed(named_tensors(model))
-        if (home := home_of(tensor)) is not None
-        for segment, part in pager.pieces(home.addresses)
-    ]
-    for _, segment, name in sorted(shares, key=lambda share: share[0]):
-        pager.names[segment] = name
-
-
-def _trimming_between(blocks: list[Block]) -> Iterator[Block]:
+def _trimming_between(blocks: Iterable[Block]) -> Iterator[Block]:
     """Goes through `blocks`, and has glibc give back their old memory, which it tends to keep."""
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)
     freed = 0
     for block in blocks:
         yield block
         freed += len(block.addresses)
-        if trim is not None and freed >= _PIECE:
+        if trim is not None and freed >= SLICE:
             trim(ctypes.c_size_t(0))
             freed = 0
+
+
+def _follow_leaves(model: Module) -> None:
+    for _, tensor in registered(model):
+        follow_leaves(tensor)
 
 
 def _move(tensor: torch.Tensor, device: torch.device) -> None:

@@ -6,14 +6,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._ops import OpOverload
-from torch.utils._pytree import tree_map
 
+from .._native import Pager
 from ._home import Home
-from ._layout import bytes_of, laid_out_like
-from ._pager import Pager
-from ._plan import Step, union
+from ._layout import Step, bytes_of, laid_out_like, union
 
-_PARTS = 4
+PARTS = 4
 """A weight is used in parts if it has this many segments, and an operand is as small a share."""
 
 
@@ -54,24 +52,29 @@ class Operand(NamedTuple):
 
     tensor: torch.Tensor
     home: Home
-    addresses: range
+    span: range
     is_written: bool
 
 
 def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Operand]) -> Any:
     """Calls an operation that uses the elements of `operands`."""
-    for _, home, addresses, _ in operands:
-        if len(home.step) >= _PARTS and _PARTS * len(addresses) <= len(home.addresses):
+    for _, home, span, is_written in operands:
+        if len(home.step) >= PARTS and PARTS * len(span) <= len(home.place):
             home.is_used_in_parts = True
-    if all(home.is_kept() and not is_written for _, home, _, is_written in operands):
+        if is_written and home.packed is not None:
+            home.unpack()
+    if packed := [operand for operand in operands if operand.home.packed is not None]:
+        others = [it for it in operands if not any(it is other for other in packed)]
+        return _on_copies(lambda *a, **k: run(call, a, k, others), args, kwargs, packed)
+    if all(home.pager.keeps(home.step) and not is_written for _, home, _, is_written in operands):
         return call(*args, **kwargs)
 
     needs: dict[Pager, tuple[Step, Step]] = {}
-    for _, home, addresses, is_written in operands:
-        step, (read, written) = home.pager.step_of(addresses), needs.get(home.pager, ((), ()))
+    for _, home, span, is_written in operands:
+        step, (read, written) = home.step_of(span), needs.get(home.pager, ((), ()))
         needs[home.pager] = union(read, step), union(written, step) if is_written else written
     if not all(pager.fits(step) for pager, (step, _) in needs.items()):
-        return _run_on_copies(call, args, kwargs, operands)
+        return _on_copies(call, args, kwargs, operands)
     operation = functools.partial(call, *args, **kwargs)
     # In a fixed order, since each may wait for other threads.
     for pager in sorted(needs, key=id):
@@ -79,25 +82,21 @@ def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Operand
     return operation()
 
 
-def _run_on_copies(
-    call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Operand]
-) -> Any:
-    """For operands that exceed the budget together. The copies last only for this operation."""
+def _on_copies(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Operand]) -> Any:
+    """For operands that are packed, or exceed the budget. The copies last for this operation."""
     copies = {
-        id(tensor): laid_out_like(tensor, home.read(addresses, tensor.device))
-        for tensor, home, addresses, _ in operands
+        id(tensor): laid_out_like(tensor, home.read(span, tensor.device))
+        for tensor, home, span, _ in operands
     }
-    args, kwargs = tree_map(lambda value: copies.get(id(value), value), (args, kwargs))
-    result = call(*args, **kwargs)
-    for tensor, home, addresses, is_written in operands:
+    keywords = {key: _replaced(value, copies) for key, value in kwargs.items()}
+    result = call(*_replaced(args, copies), **keywords)
+    for tensor, home, span, is_written in operands:
         if is_written:
-            home.write(addresses, bytes_of(copies[id(tensor)]))
-    originals = {id(copies[id(operand.tensor)]): operand.tensor for operand in operands}
-    return tree_map(lambda value: originals.get(id(value), value), result)
+            home.write(span, bytes_of(copies[id(tensor)]))
+    return _replaced(result, {id(copies[id(it.tensor)]): it.tensor for it in operands})
 
 
-def tensors_in(value: object) -> list[torch.Tensor]:
-    """The tensors of an argument or an attribute."""
-    if isinstance(value, (list, tuple)):
-        return [item for item in value if isinstance(item, torch.Tensor)]
-    return [value] if isinstance(value, torch.Tensor) else []
+def _replaced(value: Any, replacements: dict[int, torch.Tensor]) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)([_replaced(item, replacements) for item in value])
+    return replacements.get(id(value), value)

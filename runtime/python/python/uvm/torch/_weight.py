@@ -5,6 +5,9 @@ this class every operation on a weight, whoever asks for it: Python, C++, autoca
 backward pass. Only an address gets past it, and the methods that give one out are covered here too.
 """
 
+import copy
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn, SupportsIndex, TypeVar, cast
 
@@ -13,8 +16,10 @@ from torch._ops import OpOverload
 
 from .._errors import Error, ErrorKind
 from ._home import Home, mode_of, set_data
-from ._layout import addresses_of, bytes_of, laid_out_like
-from ._operation import Operand, effects_of, run, tensors_in
+from ._layout import bytes_of, laid_out_like, span_of, storage_of
+from ._lookups import narrowed
+from ._operation import PARTS, Operand, effects_of, run
+from ._tensors import tensors_in
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -28,6 +33,8 @@ class Weight(torch.Tensor):
     """An offloaded parameter or buffer, or a view of one."""
 
     _uvm_home: Home | None = None
+    _uvm_kind: type[torch.Tensor] = torch.Tensor
+    """The class that it had, and that its copies have."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
@@ -41,10 +48,11 @@ class Weight(torch.Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs, effects = kwargs or {}, effects_of(func)
-        if len(types) > 1:
+        if not all(issubclass(kind, Weight) for kind in types):
             return NotImplemented
         if effects.may_only_view:
             return func.decompose(*args, **kwargs)
+        args = narrowed(func, args, _count_parts) if not kwargs else args
         operands = [
             operand
             for key, value in (*enumerate(args), *kwargs.items())
@@ -75,8 +83,8 @@ class Weight(torch.Tensor):
         if (new.shape, new.dtype, new.device) != (self.shape, self.dtype, self.device):
             refuse_conversion()
         # Whoever has kept the old data must go on seeing it.
-        mine = addresses_of(self)
-        others = [(other, addresses_of(other)) for other in home.tensors.values()]
+        mine = span_of(self)
+        others = [(other, span_of(other)) for other in home.tensors.values()]
         sharing = [
             other
             for other, theirs in others
@@ -87,9 +95,16 @@ class Weight(torch.Tensor):
             self.data.copy_(new.detach())
 
     def data_ptr(self) -> int:
-        if operand := _operand(self):
-            operand.home.pager.expose(operand.home.pager.step_of(operand.addresses))
-        return super().data_ptr()
+        if (home := home_of(self)) is not None:
+            home.unpack()
+            home.pager.expose(home.step_of(span_of(self)))
+        return torch._C.TensorBase.data_ptr(self)
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if (home := home_of(self)) is not None:
+            home.unpack()
+            home.pager.expose(home.step)
+        return storage_of(self)
 
     def numpy(self, *, force: bool = False) -> Any:
         return self._exposed().requires_grad_(self.requires_grad).numpy(force=force)
@@ -107,46 +122,63 @@ class Weight(torch.Tensor):
         return self._copy(torch.device("cpu")).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return self._copy(self.device)
+        ordinary = self._copy(self.device)
+        vars(ordinary).update(copy.deepcopy(vars(ordinary), memo))
+        return ordinary
 
     def _copy(self, device: torch.device) -> torch.Tensor:
-        copy = self.detach().to(device, copy=True)
-        is_parameter = isinstance(self, torch.nn.Parameter)
-        return torch.nn.Parameter(copy, self.requires_grad) if is_parameter else copy
+        data = self.detach().to(device, copy=True)
+        ordinary = torch.Tensor._make_subclass(self._uvm_kind, data, self.requires_grad)
+        vars(ordinary).update({key: it for key, it in vars(self).items() if key not in _OURS})
+        return ordinary
 
     def _exposed(self) -> torch.Tensor:
         self.data_ptr()
         return _unguarded(self)
 
 
+_OURS = "_uvm_home", "_uvm_kind", "_is_param"
+"""The attributes that a tensor has only as a weight."""
+
+
 def home_of(tensor: torch.Tensor) -> Home | None:
     """Where `tensor` lies, if it is offloaded. `set_` can have given it other memory."""
-    return operand.home if (operand := _operand(tensor)) else None
+    home = tensor._uvm_home if isinstance(tensor, Weight) else None
+    return home if home is not None and home.holds(tensor) else None
 
 
-def is_ready(tensor: object) -> bool:
-    """Whether the calling thread's kernels can read `tensor`, if there is one, as it is."""
-    if type(tensor) is Weight:
-        return tensor._uvm_home is None or tensor._uvm_home.is_kept()
-    return tensor is None or type(tensor) is torch.Tensor
+def for_reading(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    """What an operation that is not dispatched may read in place of `tensor`.
+
+    That is still a `Weight` only if it is packed no longer, and this thread has it on the device.
+    """
+    if tensor is None or (home := home_of(tensor)) is None:
+        return tensor
+    if (packed := home.packed) is not None:
+        return laid_out_like(tensor, packed.read(span_of(tensor)))
+    if home.pager.keeps(home.step):
+        return tensor
+    return laid_out_like(tensor, home.read(span_of(tensor), tensor.device))
 
 
 def adopt(tensor: torch.Tensor, data: torch.Tensor, home: Home) -> None:
     """Makes an ordinary `tensor` a weight with the memory of `data`, which lies in `home`."""
-    if isinstance(tensor, torch.nn.Parameter):
+    kind, requires_grad = type(tensor), tensor.is_leaf and tensor.requires_grad
+    if kind is torch.nn.Parameter:
         vars(tensor)["_is_param"] = True
-    _swap(
-        tensor, torch.Tensor._make_subclass(Weight, data, tensor.is_leaf and tensor.requires_grad)
-    )
+    _swap(tensor, torch.Tensor._make_subclass(_weight_class(kind), data, requires_grad))
+    vars(tensor)["_uvm_kind"] = kind
     _register(tensor, home)
 
 
 def disown(weight: torch.Tensor) -> None:
-    """Makes `weight`, which has other memory now, an ordinary tensor."""
-    kind = torch.nn.Parameter if vars(weight).pop("_is_param", False) else torch.Tensor
-    with mode_of(weight):
-        _swap(weight, torch.Tensor._make_subclass(kind, _unguarded(weight), weight.requires_grad))
-    del vars(weight)["_uvm_home"]
+    """Makes `weight`, which has other memory now, what it was before."""
+    if isinstance(weight, Weight):
+        with mode_of(weight):
+            data = _unguarded(weight)
+            _swap(weight, torch.Tensor._make_subclass(weight._uvm_kind, data, weight.requires_grad))
+        for name in _OURS:
+            vars(weight).pop(name, None)
 
 
 def refuse_conversion() -> NoReturn:
@@ -157,22 +189,36 @@ def refuse_conversion() -> NoReturn:
     )
 
 
-def _operand(tensor: torch.Tensor, *, is_written: bool = False) -> Operand | None:
-    if type(tensor) is Weight and (home := tensor._uvm_home) is not None:
-        addresses = addresses_of(tensor)
-        if addresses.start in home.addresses:
-            return Operand(tensor, home, addresses, is_written)
-    return None
+@functools.cache
+def _weight_class(kind: type[torch.Tensor]) -> type[Weight]:
+    """A subclass of `Parameter` keeps its own methods, such as bitsandbytes' for quantizing."""
+    if kind in (torch.Tensor, torch.nn.Parameter):
+        return Weight
+    own = {"__torch_function__": inspect.getattr_static(kind, "__torch_function__")}
+    return type(kind.__name__, (Weight, kind), own)
+
+
+def _operand(tensor: torch.Tensor, *, is_written: bool) -> Operand | None:
+    home = home_of(tensor)
+    return home and Operand(tensor, home, span_of(tensor), is_written)
+
+
+def _count_parts(tensor: torch.Tensor) -> int:
+    """How many segments `tensor` fills, if using only some of them would save anything."""
+    if (home := home_of(tensor)) is None:
+        return 0
+    is_paged = home.store.size > home.pager.budget()
+    is_worth_it = len(home.step) >= PARTS and (is_paged or (home.packed and tensor.dim() > 2))
+    return len(home.step) if is_worth_it else 0
 
 
 def _guarded(result: Any, operands: list[Operand]) -> Any:
     """Makes the views among an operation's results weights too."""
     if isinstance(result, list | tuple):
         return type(result)([_guarded(item, operands) for item in result])
-    if type(result) is torch.Tensor and result.layout == torch.strided and not result.is_nested:
-        address = result.data_ptr()
+    if type(result) is torch.Tensor and not result.is_nested:
         for operand in operands:
-            if address in operand.home.addresses:
+            if operand.home.holds(result):
                 view = torch.Tensor._make_subclass(Weight, result)
                 _register(view, operand.home)
                 return view

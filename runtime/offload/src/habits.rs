@@ -1,0 +1,99 @@
+//! Learning the order in which a program uses the weights.
+//!
+//! A *pass* begins when the program calls one of the model's modules, and lasts until it next does.
+//! So it includes a backward pass. What is learnt only chooses a plan, and a wrong plan only costs
+//! time.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::plan::Plan;
+use crate::{ModuleId, Segment, Step};
+
+/// A step is planned for if this many passes in a row took it. Experts that come and go are not.
+const PASSES: usize = 4;
+/// A program that never calls a module has one endless pass.
+const MOST_STEPS: usize = 100_000;
+
+/// What is known of the passes that begin at one module.
+#[derive(Debug, Default)]
+struct Entry {
+    plan: Option<Arc<Plan>>,
+    recent: VecDeque<FxHashSet<Step>>,
+    usual: Vec<Step>,
+}
+
+impl Entry {
+    fn learn(&mut self, mut steps: Vec<Step>, capacity: usize) {
+        self.recent.truncate(PASSES - 1);
+        self.recent.push_front(steps.iter().cloned().collect());
+        steps.retain(|step| self.recent.iter().all(|pass| pass.contains(step)));
+        let before = mem::replace(&mut self.usual, steps);
+        let is_outdated = match &self.plan {
+            // An order that depends on the input would otherwise move the pinned segments each time.
+            Some(plan) => before == self.usual && self.usual != plan.steps(),
+            None => !self.usual.is_empty(),
+        };
+        if is_outdated {
+            self.plan = Some(Arc::new(Plan::new(self.usual.clone(), capacity)));
+        }
+    }
+}
+
+/// Chooses a plan for each pass.
+#[derive(Debug)]
+pub(crate) struct Habits {
+    /// The model itself.
+    root: ModuleId,
+    capacity: usize,
+    first_plan: Arc<Plan>,
+    entries: FxHashMap<ModuleId, Entry>,
+    /// Where the pass that is under way began, and its steps so far.
+    module: Option<ModuleId>,
+    steps: Vec<Step>,
+}
+
+impl Habits {
+    /// Until a pass of `root` has been seen, it is `expected`.
+    pub(crate) fn new(root: ModuleId, expected: Vec<Step>, capacity: usize) -> Self {
+        let (first_plan, entries) = (Arc::new(Plan::new(expected, capacity)), FxHashMap::default());
+        Self { root, capacity, first_plan, entries, module: None, steps: Vec::new() }
+    }
+
+    /// The plan for a pass of the whole model.
+    pub(crate) fn usual_plan(&self) -> Arc<Plan> {
+        self.plan_of(self.root).unwrap_or_else(|| Arc::clone(&self.first_plan))
+    }
+
+    fn plan_of(&self, module: ModuleId) -> Option<Arc<Plan>> {
+        self.entries.get(&module)?.plan.clone()
+    }
+
+    /// Adds `step` to the pass that is under way.
+    pub(crate) fn note(&mut self, step: &[Segment]) {
+        if self.steps.len() < MOST_STEPS {
+            self.steps.push(step.to_vec());
+        }
+    }
+
+    /// The plan for a pass of `module`. A part that is called in a loop gets its own.
+    pub(crate) fn begin_pass(&mut self, module: ModuleId) -> Arc<Plan> {
+        let (before, steps) = (self.module.replace(module), mem::take(&mut self.steps));
+        if let Some(before) = before {
+            self.entries.entry(before).or_default().learn(steps, self.capacity);
+        }
+        self.plan_of(module).filter(|_| before == Some(module)).unwrap_or_else(|| self.usual_plan())
+    }
+
+    /// Makes all the plans again, for a device that holds `capacity` segments.
+    pub(crate) fn resize(&mut self, capacity: usize) {
+        self.capacity = capacity;
+        let learnt = self.entries.values_mut().filter_map(|entry| entry.plan.as_mut());
+        for plan in learnt.chain([&mut self.first_plan]) {
+            *plan = Arc::new(Plan::new(plan.steps().to_vec(), capacity));
+        }
+    }
+}

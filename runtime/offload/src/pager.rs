@@ -1,0 +1,392 @@
+//! Keeping the segments of the weights on the device while they are needed.
+//!
+//! Every segment that should be there is lent, or has been asked for, so the runtime can evict only
+//! what the pager has let go. There are never more of them than the device holds, so each request is
+//! granted once the GPU has finished with what was let go before it.
+//!
+//! No lock is held while the program computes, so its threads may wait for each other.
+
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+use std::time::Duration;
+use std::{iter, mem};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustc_hash::FxHashMap;
+use uvm_runtime::internal::trace::record::Purpose;
+use uvm_runtime::internal::{self, Bytes, fail};
+use uvm_runtime::{Access, Device, Hold, RawBuffer, Region, Result};
+
+use crate::habits::Habits;
+use crate::lender::{Lender, Request};
+use crate::plan::Plan;
+use crate::{CudaStream, ModuleId, Segment, Step};
+
+/// The pager gives up no memory below this many segments.
+const FEWEST_SEGMENTS: usize = 2;
+
+/// Moves the segments of one model's weights.
+///
+/// Each call takes the stream on which the calling thread computes, if the device is a GPU.
+#[derive(Debug)]
+pub struct Pager {
+    device: Device,
+    weights: RawBuffer,
+    /// What a trace calls each segment.
+    names: Vec<String>,
+    /// How long to wait for room that other threads' modules keep. They may be waiting for us.
+    patience: Duration,
+    lender: Lender,
+    state: Mutex<State>,
+    use_ended: Condvar,
+}
+
+#[derive(Debug, Default)]
+struct State {
+    /// In segments.
+    capacity: usize,
+    /// None once the pager is closed.
+    habits: Option<Habits>,
+    plan: Arc<Plan>,
+    /// Of the step that is running, or else is expected next.
+    position: usize,
+    /// Each thread's claims, the innermost last.
+    claims: Vec<Claim>,
+    /// What each thread has been given the addresses of.
+    exposed: FxHashMap<ThreadId, Step>,
+    /// Keeps exposed segments on the host, until the next pass. The plan rests meanwhile.
+    holds: FxHashMap<Segment, Hold>,
+    /// By segment.
+    requests: Vec<Option<Request>>,
+    /// The stream that all work on the weights so far is on, or is waited for by.
+    stream: Option<CudaStream>,
+}
+
+/// Segments that a thread needs: for an operation, or for the call of a module.
+#[derive(Debug)]
+struct Claim {
+    thread: ThreadId,
+    step: Step,
+    is_call: bool,
+}
+
+/// Keeps a step on the device until it is dropped. A thread drops its own, the latest first.
+#[derive(Debug)]
+#[must_use]
+pub struct Use<'a> {
+    pager: &'a Pager,
+    stream: Option<CudaStream>,
+    position: Option<usize>,
+    writes: Vec<Request>,
+}
+
+impl Pager {
+    /// Pages `weights`, which has a segment for each of the `names`, for the model `root`. Its first
+    /// pass is `expected`.
+    pub fn new(
+        device: Device,
+        weights: RawBuffer,
+        names: Vec<String>,
+        root: ModuleId,
+        expected: Vec<Step>,
+        patience: Duration,
+    ) -> Result<Self> {
+        internal::declare(device.runtime(), Purpose::Offload);
+        let capacity = device.capacity() / device.extent();
+        let habits = Habits::new(root, expected, capacity);
+        let state = Mutex::new(State {
+            capacity,
+            plan: habits.usual_plan(),
+            habits: Some(habits),
+            requests: names.iter().map(|_| None).collect(),
+            ..State::default()
+        });
+        let (lender, use_ended) = (Lender::new(&device)?, Condvar::new());
+        Ok(Self { device, weights, names, patience, lender, state, use_ended })
+    }
+
+    /// The most bytes that it keeps on the device.
+    pub fn budget(&self) -> usize {
+        self.state.lock().capacity * self.device.extent()
+    }
+
+    /// Whether the device holds `step` beside what the calling thread is using.
+    pub fn fits(&self, step: &[Segment]) -> bool {
+        self.state.lock().fits(step)
+    }
+
+    /// Whether the calling thread is using all of `step` already.
+    pub fn keeps(&self, step: &[Segment]) -> bool {
+        self.state.lock().keeps(step)
+    }
+
+    /// Whether any thread is in a module.
+    pub fn is_calling(&self) -> bool {
+        self.state.lock().is_calling()
+    }
+
+    /// Waits until `step` is on the device, for an operation. What is `written` will be copied back.
+    pub fn operate(
+        &self,
+        step: Step,
+        written: &[Segment],
+        stream: Option<CudaStream>,
+    ) -> Result<Use<'_>> {
+        let state = self.state.lock();
+        if written.is_empty() && state.keeps(&step) {
+            return self.begin(state, Claim::new(Step::new(), false), &[], stream);
+        }
+        self.begin(state, Claim::new(step, false), written, stream)
+    }
+
+    /// Begins the call of `module`, whose own weights are `step`. They are kept if they fit.
+    pub fn call(
+        &self,
+        module: ModuleId,
+        step: Step,
+        stream: Option<CudaStream>,
+    ) -> Result<Use<'_>> {
+        let mut state = self.state.lock();
+        if !state.is_calling() {
+            let plan = state.habits.as_mut().map(|habits| habits.begin_pass(module));
+            state.begin_pass(plan.unwrap_or_default());
+        }
+        let step = if state.fits(&step) { step } else { Step::new() };
+        self.begin(state, Claim::new(step, true), &[], stream)
+    }
+
+    /// Makes `step` readable through its addresses, until a module's call next ends.
+    pub fn expose(&self, step: Step, stream: Option<CudaStream>) -> Result<()> {
+        let (mut state, thread) = (self.state.lock(), thread::current().id());
+        if state.keeps(&step) {
+            return Ok(());
+        }
+        if stream.is_none() && state.claims.is_empty() {
+            // The address may be for a system call, which cannot fault.
+            state.exposed.clear();
+            self.keep(&mut state, iter::empty());
+            for segment in step {
+                state.holds.insert(segment, self.device.runtime().hold(self.region(segment))?);
+            }
+            return Ok(());
+        }
+        // A kernel takes several addresses.
+        let earlier = state.exposed.get(&thread).cloned().unwrap_or_default();
+        let both = union(earlier.iter().chain(&step));
+        let is_new = both != earlier;
+        if let Some(step) = [both, step].into_iter().find(|step| is_new && state.fits(step)) {
+            self.wait_for_room(&mut state, &step, stream)?;
+            state.exposed.insert(thread, step.clone());
+            self.bring(&mut state, &step)?;
+        }
+        Ok(())
+    }
+
+    /// Changes the budget to what the weights take now and `spare` bytes, or to the nearest that is
+    /// possible. Says whether that was a change. Memory is free for others when it returns.
+    pub fn rebudget(&self, spare: isize, stream: Option<CudaStream>) -> Result<bool> {
+        let (mut state, size) = (self.state.lock(), self.device.extent());
+        let resident = self.device.runtime().query(&self.weights)?.bytes_at(self.device.location());
+        let wanted = resident.saturating_add_signed(spare) / size;
+        let least = state.in_use().len().max(FEWEST_SEGMENTS);
+        let capacity = wanted.max(least).min(self.device.capacity() / size);
+        if capacity == state.capacity {
+            return Ok(false);
+        }
+        state.habits.iter_mut().for_each(|habits| habits.resize(capacity));
+        state.plan = Arc::new(Plan::new(state.plan.steps().to_vec(), capacity));
+        if capacity < mem::replace(&mut state.capacity, capacity) {
+            self.follow(&mut state, stream)?;
+            self.update(&mut state);
+        }
+        // The loans that were let go end when the GPU gets to them.
+        while !internal::resize(&self.device, capacity * size)? {
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(true)
+    }
+
+    /// Stops keeping anything on the device but what is in use.
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.habits = None;
+        state.begin_pass(Arc::default());
+        self.update(&mut state);
+    }
+
+    fn begin(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        claim: Claim,
+        written: &[Segment],
+        stream: Option<CudaStream>,
+    ) -> Result<Use<'_>> {
+        let step = claim.step.clone();
+        self.wait_for_room(&mut state, &step, stream)?;
+        state.claims.push(claim);
+        let brought = if step.is_empty() { Ok(None) } else { self.bring(&mut state, &step) };
+        drop(state);
+        let mut begun = Use { pager: self, stream, position: None, writes: Vec::new() };
+        begun.position = brought?;
+        begun.writes.extend(written.iter().map(|&segment| self.request(segment, Access::Write)));
+        begun.writes.iter().try_for_each(Request::wait).map(|()| begun)
+    }
+
+    fn wait_for_room(
+        &self,
+        state: &mut MutexGuard<'_, State>,
+        step: &[Segment],
+        stream: Option<CudaStream>,
+    ) -> Result<()> {
+        while union(state.in_use().iter().chain(step)).len() > state.capacity {
+            if !state.exposed.is_empty() {
+                self.follow(state, stream)?;
+                state.exposed.clear();
+                continue;
+            }
+            // An operation is sure to end, and a call is not.
+            let is_stuck = !state.fits(step)
+                || self.use_ended.wait_for(state, self.patience).timed_out()
+                    && state.claims.iter().all(|claim| claim.is_call);
+            if is_stuck {
+                fail!(
+                    OutOfDeviceMemory,
+                    "the modules that are running fill the budget of {} with their own weights, and \
+                     more are needed: raise the budget",
+                    Bytes(state.capacity * self.device.extent())
+                );
+            }
+        }
+        Ok(())
+    }
+
+    /// Waits until `step`, which is in use, is on the device. Returns its position in the plan.
+    fn bring(&self, state: &mut State, step: &[Segment]) -> Result<Option<usize>> {
+        state.habits.iter_mut().for_each(|habits| habits.note(step));
+        let position = state.plan.find(step, state.position);
+        state.position = position.unwrap_or(state.position);
+        self.update(state);
+        for &segment in step {
+            let granted = state.requests[segment].as_ref().map_or(Ok(()), Request::wait);
+            // The next use asks again.
+            granted.inspect_err(|_| state.requests[segment] = None)?;
+        }
+        Ok(position)
+    }
+
+    /// Brings the requests in line with what is in use, and with the plan.
+    fn update(&self, state: &mut State) {
+        let wanted = state.wanted();
+        self.keep(state, wanted.into_iter());
+    }
+
+    /// Lets go of the segments that are not `wanted`, and asks for the missing ones in order.
+    fn keep(&self, state: &mut State, wanted: impl Iterator<Item = Segment> + Clone) {
+        let mut is_wanted = vec![false; state.requests.len()];
+        wanted.clone().for_each(|segment| is_wanted[segment] = true);
+        let unwanted = state.requests.iter_mut().zip(is_wanted).filter(|&(_, wanted)| !wanted);
+        unwanted.filter_map(|(request, _)| request.take()).for_each(|it| it.end(state.stream));
+        for segment in wanted {
+            state.requests[segment].get_or_insert_with(|| self.request(segment, Access::Read));
+        }
+    }
+
+    fn follow(&self, state: &mut State, stream: Option<CudaStream>) -> Result<()> {
+        match stream.zip(mem::replace(&mut state.stream, stream)) {
+            Some((new, old)) if new != old => new.follow(old, &self.device),
+            _ => Ok(()),
+        }
+    }
+
+    fn request(&self, segment: Segment, access: Access) -> Request {
+        self.lender.request(self.region(segment), access, &self.names[segment])
+    }
+
+    fn region(&self, segment: Segment) -> Region {
+        let (size, offset) = (self.device.extent(), segment * self.device.extent());
+        Region::new(
+            self.weights.as_ptr().wrapping_add(offset),
+            size.min(self.weights.size() - offset),
+        )
+    }
+}
+
+impl Drop for Pager {
+    fn drop(&mut self) {
+        if internal::check_process().is_ok() {
+            // The last kernels may still be reading what is about to be freed.
+            self.keep(&mut self.state.lock(), iter::empty());
+        }
+    }
+}
+
+impl Drop for Use<'_> {
+    fn drop(&mut self) {
+        let (pager, thread) = (self.pager, thread::current().id());
+        let mut state = pager.state.lock();
+        let innermost = state.claims.iter().rposition(|claim| claim.thread == thread);
+        let claim = state.claims.remove(innermost.expect("each use has a claim"));
+        let was_exposed = claim.is_call && state.exposed.remove(&thread).is_some();
+        if was_exposed || !claim.step.is_empty() {
+            // A GPU that has failed does no more work, and says so when it is next used.
+            _ = pager.follow(&mut state, self.stream);
+            self.writes.drain(..).for_each(|request| request.end(self.stream));
+            state.position = state.position.max(self.position.map_or(0, |position| position + 1));
+            pager.update(&mut state);
+            pager.use_ended.notify_all();
+        }
+    }
+}
+
+impl Claim {
+    fn new(step: Step, is_call: bool) -> Self {
+        Self { thread: thread::current().id(), step, is_call }
+    }
+}
+
+impl State {
+    fn is_calling(&self) -> bool {
+        self.claims.iter().any(|claim| claim.is_call)
+    }
+
+    /// The steps that the calling thread is using.
+    fn own(&self) -> impl Iterator<Item = &Step> {
+        let thread = thread::current().id();
+        self.claims.iter().filter(move |claim| claim.thread == thread).map(|claim| &claim.step)
+    }
+
+    fn fits(&self, step: &[Segment]) -> bool {
+        union(self.own().flatten().chain(step)).len() <= self.capacity
+    }
+
+    fn keeps(&self, step: &[Segment]) -> bool {
+        step.iter().all(|segment| self.own().any(|own| own.binary_search(segment).is_ok()))
+    }
+
+    fn in_use(&self) -> Step {
+        union(self.claims.iter().map(|claim| &claim.step).chain(self.exposed.values()).flatten())
+    }
+
+    /// What should be on the device now, the most urgent first.
+    fn wanted(&self) -> Vec<Segment> {
+        let mut is_listed = vec![false; self.requests.len()];
+        let planned = self.plan.pinned().iter().copied().chain(self.plan.window(self.position));
+        let wanted = self.in_use().into_iter().chain(planned.take_while(|_| self.holds.is_empty()));
+        let wanted = wanted.filter(|&segment| !mem::replace(&mut is_listed[segment], true));
+        wanted.take(self.capacity).collect()
+    }
+
+    fn begin_pass(&mut self, plan: Arc<Plan>) {
+        self.holds.clear();
+        if !Arc::ptr_eq(&plan, &self.plan) || self.position >= plan.steps().len() {
+            (self.plan, self.position) = (plan, 0);
+        }
+    }
+}
+
+fn union<'a>(segments: impl Iterator<Item = &'a Segment>) -> Step {
+    let mut step: Step = segments.copied().collect();
+    step.sort_unstable();
+    step.dedup();
+    step
+}

@@ -1,0 +1,81 @@
+"""Operations that take a whole table, of experts or of embeddings, and use only a few entries.
+
+Each is rewritten to take a copy of just those, so that the others need not be on the device.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import torch
+from torch._ops import OpOverload
+
+Arguments: TypeAlias = tuple[Any, ...]
+CountParts: TypeAlias = Callable[[torch.Tensor], int]
+"""Says in how many parts a table moves, or 0 if there is nothing to gain."""
+
+
+def narrowed(operation: OpOverload, args: Arguments, count_parts: CountParts) -> Arguments:
+    """Arguments that give the same result, with a smaller table if that is worth making."""
+    rewrite = _REWRITES.get(operation.name())
+    return (rewrite and rewrite(count_parts, *args)) or args
+
+
+def _grouped_product(
+    count_parts: CountParts, rows: torch.Tensor, table: torch.Tensor, ends: Any = None, *rest: Any
+) -> Arguments | None:
+    has_bias = bool(rest) and rest[0] is not None
+    if (rows.dim(), table.dim()) != (2, 3) or ends is None or has_bias or not count_parts(table):
+        return None
+    used = ends.diff(prepend=ends.new_zeros(1)).nonzero().flatten()
+    few = _gather(table, used.tolist(), len(table) // 2)
+    return None if few is None else (rows, few, ends[used], *rest)
+
+
+def _index(count_parts: CountParts, table: Any, indices: Any, *rest: Any) -> Arguments | None:
+    found = _look_up(count_parts, table, indices[0])
+    return found and (found[0], [found[1], *indices[1:]], *rest)
+
+
+def _select(count_parts: CountParts, table: Any, axis: int, chosen: Any) -> Arguments | None:
+    found = _look_up(count_parts, table, chosen) if axis == 0 else None
+    return found and (found[0], 0, found[1])
+
+
+def _embedding(count_parts: CountParts, table: Any, chosen: Any, *rest: Any) -> Arguments | None:
+    # The other arguments are for the gradient.
+    return _look_up(count_parts, table, chosen)
+
+
+def _look_up(
+    count_parts: CountParts, table: torch.Tensor, chosen: torch.Tensor | None
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """The entries that are `chosen`, and the place of each choice among them."""
+    if chosen is None or chosen.dtype not in (torch.int32, torch.int64) or table.dim() < 2:
+        return None
+    most = min(count_parts(table), len(table)) // 2
+    # Many tokens choose among a few experts, but hardly among a few rows.
+    if not most or (table.dim() == 2 and chosen.numel() > most):
+        return None
+    used, places = chosen.unique(return_inverse=True)
+    few = _gather(table, used.tolist(), most)
+    return None if few is None else (few, places)
+
+
+def _gather(table: torch.Tensor, used: list[int], most: int) -> torch.Tensor | None:
+    is_stacked = table.is_contiguous() or (table.dim() == 3 and table.mT.is_contiguous())
+    # A bad index is for the operation itself to report.
+    if not (is_stacked and 0 < len(used) <= most and 0 <= used[0] <= used[-1] < len(table)):
+        return None
+    shape = len(used), *table.shape[1:]
+    few = torch.empty_strided(shape, table.stride(), dtype=table.dtype, device=table.device)
+    torch._foreach_copy_(few.unbind(), [table.select(0, entry) for entry in used])
+    return few
+
+
+_REWRITES: dict[str, Callable[..., Arguments | None]] = {
+    "aten::_grouped_mm": _grouped_product,
+    "aten::embedding": _embedding,
+    "aten::index.Tensor": _index,
+    "aten::index_select": _select,
+    "transformers::grouped_mm_fallback": _grouped_product,
+}

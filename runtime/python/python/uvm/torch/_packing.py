@@ -1,0 +1,91 @@
+"""Weights that are kept packed, on the device and over the link. The runtime has the codec."""
+
+import torch
+
+from .. import _native
+from .._array import Array
+from .._errors import Error, ErrorKind
+from ._layout import Block, bytes_of, span_of, storage_of
+from ._store import Store
+
+_WORTH = 15 / 16
+"""Packing a block must bring it down to this share of its size."""
+
+_NO_ADDRESS = (
+    "uvm: this weight is compressed, so it has no address. Call its data_ptr() from Python first, "
+    "which unpacks it for good, or offload the model without compress=True"
+)
+
+
+def check_support() -> None:
+    if not hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+        why = f"offload: compress=True needs PyTorch 2.6 or later, not {torch.__version__}"
+        raise Error(why, ErrorKind.INVALID_OPERATION)
+
+
+def consider(block: Block) -> None:
+    """Notes that `block` is to be packed, if that shrinks it."""
+    if (numbers := _numbers_of(block)) is not None:
+        stride, size = _native.measure(_extent_of(numbers))
+        if size <= _WORTH * len(numbers):
+            block.stride, block.packed_size = stride, size
+
+
+def pack(block: Block, to: Array) -> None:
+    """Fills `to`, which is held."""
+    numbers = _numbers_of(block)
+    assert numbers is not None
+    _native.pack(_extent_of(numbers), block.stride, (to.address, to.nbytes))
+
+
+class Packed:
+    """The packed form of `block`, which stands in for `memory`."""
+
+    def __init__(self, store: Store, block: Block, memory: torch.Tensor) -> None:
+        self._store, self._unpacker, self._storage = store, store.unpacker, storage_of(memory)
+        self._stored, self._stride, self._size = block.stored, block.stride, len(block.plain)
+        self._device = memory.device
+
+    def hide_addresses(self) -> None:
+        """Makes C++ code that asks for one fail, where it would have found nothing."""
+        torch._C._set_storage_data_ptr_access_error_msg(self._storage._cdata, _NO_ADDRESS)
+
+    def show_addresses(self) -> None:
+        torch._C._clear_storage_data_ptr_access_error_msg(self._storage._cdata)
+
+    def offsets_of(self, span: range) -> range:
+        """The bytes of the store that are needed to unpack `span`."""
+        first, end = span.start // _native.PIECE, -(-span.stop // _native.PIECE)
+        return self._stored[first * self._stride : end * self._stride]
+
+    def read(self, span: range) -> torch.Tensor:
+        """An ordinary tensor on the device, which begins with the bytes of `span`."""
+        start = span.start - span.start % _native.PIECE
+        stop = min(span.stop + -span.stop % _native.PIECE, self._size)
+        size = stop - start + -stop % _native.BLOCK_BYTES
+        numbers = torch.empty(size, dtype=torch.uint8, device=self._device)
+        store, offsets = self._store, self.offsets_of(span)
+
+        def unpack(address: int) -> None:
+            self._unpacker.unpack((address, len(offsets)), self._stride, (numbers.data_ptr(), size))
+
+        if not span:
+            return numbers
+        if store.pager.fits(step := store.step_of(offsets)):
+            store.pager.operate(step, (), lambda: unpack(store.array.address + offsets.start))
+        else:
+            copy = store.read(offsets, self._device)
+            unpack(copy.data_ptr())
+        return numbers if span.start == start else numbers[span.start - start :]
+
+
+def _numbers_of(block: Block) -> torch.Tensor | None:
+    """The bytes of `block` on the host, if they are one tensor of 16-bit numbers."""
+    for member in block.members:
+        if member.element_size() == 2 and len(span_of(member)) == len(block.addresses):
+            return bytes_of(member).cpu() if member.data_ptr() % 2 == 0 else None
+    return None
+
+
+def _extent_of(tensor: torch.Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), tensor.nbytes

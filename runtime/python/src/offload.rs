@@ -1,0 +1,176 @@
+//! The pager and the codec of `uvm.torch`.
+
+#![allow(unsafe_code)]
+
+use std::time::Duration;
+use std::{ptr, slice};
+
+use pyo3::prelude::*;
+use uvm_offload::{CudaStream, ModuleId, Step, codec};
+
+use crate::call;
+use crate::memory::Memory;
+use crate::runtime::Device;
+
+/// A function that returns the stream on which PyTorch computes, or none for a thread device.
+#[derive(FromPyObject)]
+pub(crate) struct CurrentStream(Option<Py<PyAny>>);
+
+impl CurrentStream {
+    fn get(&self, py: Python<'_>) -> PyResult<Option<CudaStream>> {
+        let handle = self.0.as_ref().map(|get| get.call0(py)?.extract::<usize>(py)).transpose()?;
+        // SAFETY: PyTorch never destroys its streams, and the function asks for those of our GPU.
+        Ok(handle.map(|handle| unsafe { CudaStream::new(handle) }))
+    }
+}
+
+/// A use begins and ends within one native call, so Ctrl-C cannot come between.
+#[pyclass(frozen, weakref, module = "uvm._native")]
+pub(crate) struct Pager {
+    pager: uvm_offload::Pager,
+    stream: CurrentStream,
+}
+
+#[pymethods]
+impl Pager {
+    #[new]
+    fn new(
+        device: &Device,
+        weights: &Bound<'_, Memory>,
+        names: Vec<String>,
+        root: ModuleId,
+        expected: Vec<Step>,
+        patience: f64,
+        stream: CurrentStream,
+    ) -> PyResult<Self> {
+        let (device, buffer) = (device.0.clone(), weights.get().buffer.clone());
+        let patience = Duration::from_secs_f64(patience);
+        let new = || uvm_offload::Pager::new(device, buffer, names, root, expected, patience);
+        Ok(Self { pager: call(weights.py(), new)?, stream })
+    }
+
+    fn budget(&self) -> usize {
+        self.pager.budget()
+    }
+
+    fn fits(&self, step: Step) -> bool {
+        self.pager.fits(&step)
+    }
+
+    fn keeps(&self, step: Step) -> bool {
+        self.pager.keeps(&step)
+    }
+
+    fn is_calling(&self) -> bool {
+        self.pager.is_calling()
+    }
+
+    fn operate<'py>(
+        &self,
+        step: Step,
+        written: Step,
+        operation: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let stream = self.stream.get(operation.py())?;
+        let _use = call(operation.py(), || self.pager.operate(step, &written, stream))?;
+        operation.call0()
+    }
+
+    fn call<'py>(
+        &self,
+        module: ModuleId,
+        step: Step,
+        body: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let stream = self.stream.get(body.py())?;
+        let _use = call(body.py(), || self.pager.call(module, step, stream))?;
+        body.call0()
+    }
+
+    fn expose(&self, py: Python<'_>, step: Step) -> PyResult<()> {
+        let stream = self.stream.get(py)?;
+        call(py, || self.pager.expose(step, stream))
+    }
+
+    fn rebudget(&self, py: Python<'_>, spare: isize) -> PyResult<bool> {
+        let stream = self.stream.get(py)?;
+        call(py, || self.pager.rebudget(spare, stream))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        py.detach(|| self.pager.close());
+    }
+}
+
+/// The address and the size of memory that the caller keeps alive, and leaves alone, during a call.
+#[derive(Clone, Copy, FromPyObject)]
+pub(crate) struct Extent(usize, usize);
+
+impl Extent {
+    /// # Safety
+    ///
+    /// It is on the host and aligned for `T`, which is an integer, and `'a` ends with the call.
+    unsafe fn read<'a, T>(self) -> &'a [T] {
+        // SAFETY: passed on to the caller.
+        unsafe {
+            slice::from_raw_parts(ptr::with_exposed_provenance(self.0), self.1 / size_of::<T>())
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As [`read`](Self::read).
+    unsafe fn write<'a, T>(self) -> &'a mut [T] {
+        let start = ptr::with_exposed_provenance_mut(self.0);
+        // SAFETY: passed on to the caller.
+        unsafe { slice::from_raw_parts_mut(start, self.1 / size_of::<T>()) }
+    }
+}
+
+/// The stride and the size that `numbers` would have if they were packed.
+#[pyfunction]
+pub(crate) fn measure(py: Python<'_>, numbers: Extent) -> (usize, usize) {
+    // SAFETY: the package passes a CPU tensor of 16-bit numbers.
+    let numbers = unsafe { numbers.read() };
+    py.detach(|| {
+        let stride = codec::stride(numbers);
+        (stride, codec::packed_size(numbers, stride))
+    })
+}
+
+#[pyfunction]
+pub(crate) fn pack(py: Python<'_>, numbers: Extent, stride: usize, to: Extent) {
+    // SAFETY: the package passes a CPU tensor of 16-bit numbers, and an array that it holds.
+    py.detach(|| unsafe { codec::pack(numbers.read(), stride, to.write()) });
+}
+
+/// Unpacks on one device.
+#[pyclass(frozen, module = "uvm._native")]
+pub(crate) struct Unpacker {
+    kernel: Option<codec::Unpacker>,
+    stream: CurrentStream,
+}
+
+#[pymethods]
+impl Unpacker {
+    #[new]
+    fn new(py: Python<'_>, device: &Device, stream: CurrentStream) -> PyResult<Self> {
+        let load = || device.0.ordinal().map(|_| codec::Unpacker::new(&device.0)).transpose();
+        Ok(Self { kernel: call(py, load)?, stream })
+    }
+
+    fn unpack(&self, py: Python<'_>, packed: Extent, stride: usize, to: Extent) -> PyResult<()> {
+        let gpu = self.kernel.as_ref().zip(self.stream.get(py)?);
+        // SAFETY: the package passes aligned memory of the device, which is lent or is a tensor's.
+        // Loans end, and PyTorch reuses tensors, in the order of the stream.
+        call(py, || unsafe {
+            match gpu {
+                Some((kernel, stream)) => kernel.queue(stream, packed.0, stride, to.0, to.1),
+                None => {
+                    codec::unpack(packed.read(), stride, to.write());
+                    Ok(())
+                }
+            }
+        })
+    }
+}
