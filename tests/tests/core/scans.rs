@@ -4,6 +4,7 @@ use std::hint::black_box;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
+use std::time::Duration;
 
 use uvm_runtime::{CHUNK_SIZE, Location, Managed, Runtime};
 use uvm_tests::{DEVICE, WORDS, is_numbered, layout, numbered};
@@ -20,8 +21,16 @@ fn on_the_device() -> (Runtime, Managed<u64>) {
     (rt, x)
 }
 
+/// Stands for the work on one chunk, without which nothing is fetched in the background.
+fn work() {
+    thread::sleep(Duration::from_micros(200));
+}
+
 fn scan(x: &[u64], chunks: impl Iterator<Item = usize>) {
-    chunks.for_each(|chunk| assert_eq!(black_box(x[chunk * WORDS]), (chunk * WORDS) as u64));
+    for chunk in chunks {
+        assert_eq!(black_box(x[chunk * WORDS]), (chunk * WORDS) as u64);
+        work();
+    }
 }
 
 #[test]
@@ -61,7 +70,10 @@ fn no_write_is_lost_when_scans_race_with_each_other_and_with_prefetches() {
     const ROUNDS: u64 = 12;
     let rt = Runtime::builder().thread_device(CHUNKS * CHUNK_SIZE).read_ahead(64).build().unwrap();
     let x = rt.zeroed::<AtomicU64>(CHUNKS * WORDS).unwrap();
-    let add = |chunk: usize| _ = x[chunk * WORDS].fetch_add(1, Relaxed);
+    let add = |chunk: usize| {
+        x[chunk * WORDS].fetch_add(1, Relaxed);
+        work();
+    };
     let (moving, computing) = (rt.stream(0).unwrap(), rt.stream(0).unwrap());
     for round in 0..ROUNDS {
         let [from, to] =

@@ -1,27 +1,25 @@
 //! Fetching the next window of a scan while the program works on this one.
 //!
-//! Once a scan has earned a large window, the one after it becomes a [`Lead`], which a thread fetches
-//! in the background. The touch of a lead's marker starts the next. So the link stays busy, and is
-//! never more than two leads in front of the program.
+//! Once a scan has earned a large window, and spends time on its data, the window after it becomes a
+//! [`Lead`], which a thread fetches in the background. The touch of a lead's marker starts the next.
+//! So the link stays busy, and is never more than two leads in front of the program.
 //!
 //! A lead is only begun where it should evict nothing. Whatever the program asks for next waits for
 //! the leads that are under way, so none can undo that, and the counters are exact.
 
 use std::sync::Weak;
-use std::time::Duration;
 
 use crossbeam::channel::Receiver;
 
-use super::executor::{Executor, Poll};
+use super::executor::Executor;
 use super::planner::{Aim, Cause, Leg};
 use super::tables::{Lead, Tables};
+use crate::pages::Fault;
 use crate::policy::Miss;
-use crate::{Chunk, Result, Span, spawn, sync, trace};
+use crate::{Chunk, Result, Span, spawn, trace};
 
 /// The smallest window that a lead follows.
 const EARNED: usize = 32;
-/// A scan that reaches a lead this soon hardly uses its data, and would only wait for a gentle copy.
-const GRACE: Duration = Duration::from_micros(300);
 
 /// Starts a thread. It ends when the sender of `leads` is dropped.
 pub(super) fn start(executor: Weak<Executor>, leads: Receiver<Lead>) -> Result<()> {
@@ -34,7 +32,7 @@ pub(super) fn start(executor: Weak<Executor>, leads: Receiver<Lead>) -> Result<(
 }
 
 /// Begins a lead behind the `window` that `miss` has fetched, if that is worth it.
-pub(super) fn after_window(tables: &mut Tables, miss: &Miss, window: Span) {
+pub(super) fn after_window(tables: &mut Tables, fault: &Fault, miss: &Miss, window: Span) {
     let is_upward = miss.chunk < window.start().after(window.len() / 2);
     let fetched = Lead {
         request: 0,
@@ -44,7 +42,8 @@ pub(super) fn after_window(tables: &mut Tables, miss: &Miss, window: Span) {
         access: miss.access,
         is_urgent: false,
     };
-    if window.len() >= EARNED {
+    // With no work to overlap, the fault itself is the fastest way to fetch.
+    if window.len() >= EARNED && tables.progress.dwelt_beside(window, fault) {
         begin(tables, fetched, miss.limit - window.len());
     }
 }
@@ -75,11 +74,7 @@ fn begin(tables: &mut Tables, earlier: Lead, limit: usize) {
 }
 
 fn fetch(executor: &Executor, lead: Lead) {
-    let deadline = sync::now() + GRACE;
-    let is_urgent = executor.wait(|tables| match lead.is_urgent || tables.leads.is_reached(lead) {
-        false if sync::now() < deadline => Poll::Pending(Some(deadline)),
-        is_urgent => Poll::Ready(is_urgent),
-    });
+    let is_urgent = lead.is_urgent;
     let legs = |tables: &mut Tables| {
         let belongs = |&chunk: &Chunk| {
             let is_unadvised = tables.advised_place(chunk, lead.side).is_none();

@@ -136,10 +136,7 @@ impl Serving {
                 let is_there = tables.chunks.get(lead.marker()).frame(side).is_some();
                 is_there || tables.leads.is_fetching(lead.span)
             });
-            if let Some(lead) = lead {
-                ahead::after_lead(tables, lead, read_ahead);
-                tables.announce();
-            }
+            lead.inspect(|&lead| ahead::after_lead(tables, lead, read_ahead));
             Self { fault, side, attempts: 0, answer: Answer::Joined, window, lead }
         })
     }
@@ -148,7 +145,9 @@ impl Serving {
     fn go_on(&mut self, tables: &mut Tables, missed: Option<Miss>) {
         match (self.lead, missed, self.answer) {
             (Some(_), _, Answer::Remapped) => self.answer = Answer::Fetched,
-            (None, Some(miss), Answer::Fetched) => ahead::after_window(tables, &miss, self.window),
+            (None, Some(miss), Answer::Fetched) => {
+                ahead::after_window(tables, &self.fault, &miss, self.window)
+            }
             _ => {}
         }
     }

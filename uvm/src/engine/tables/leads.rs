@@ -52,10 +52,6 @@ impl Leads {
         self.unreached.remove(index)
     }
 
-    pub(crate) fn is_reached(&self, lead: Lead) -> bool {
-        !self.unreached.contains(&lead)
-    }
-
     /// Those that are being fetched, the oldest first.
     pub(crate) fn fetching(&self) -> impl DoubleEndedIterator<Item = &Lead> {
         self.fetching.iter()

@@ -23,6 +23,9 @@ const MAX_THREADS: usize = 4096;
 const MAX_WAKES: usize = 64;
 /// More messages than can be on their way for one thread.
 const MAX_LATE_MESSAGES: u32 = 256;
+/// More than it takes to wake a thread, and then for it to touch one word of a chunk.
+const WAKING: Duration = Duration::from_micros(300);
+const GLANCE: Duration = Duration::from_micros(20);
 
 #[derive(Debug, Default)]
 struct History {
@@ -100,6 +103,15 @@ impl Progress {
         since.any(|(span, _)| span.contains(fault.chunk()))
     }
 
+    /// Whether, before `fault`, the program really worked on what it was given next to `window`.
+    pub(crate) fn dwelt_beside(&self, window: Span, fault: &Fault) -> bool {
+        let adjoins = |span: Span| span.end() == window.start() || span.start() == window.end();
+        let latest = self.wakes.iter().find(|&&(span, _)| adjoins(span));
+        latest.is_some_and(|&(span, woken)| {
+            fault.received > woken + WAKING + GLANCE * span.len() as u32
+        })
+    }
+
     pub(crate) fn give_head_start(&mut self, now: Instant) {
         self.head_start_ends = Some(now + HEAD_START);
     }
@@ -127,6 +139,18 @@ mod tests {
             assert_eq!(progress.head_start(now).is_some(), earned);
             assert_eq!(progress.head_start(now + 2 * HEAD_START), None);
         }
+    }
+
+    #[test]
+    fn a_scan_dwells_if_it_takes_longer_than_a_glance_at_each_chunk() {
+        let (mut progress, mut fault) = (Progress::default(), fault(1, chunk(40), Access::Read));
+        let [below, given, above, apart] = [0, 32, 64, 97].map(|it| Span::new(chunk(it), 32));
+        progress.waking(fault.thread, given, fault.received);
+        fault.received += WAKING + 32 * GLANCE;
+        assert!(!progress.dwelt_beside(above, &fault));
+        fault.received += GLANCE;
+        let dwelt = [below, above, apart].map(|window| progress.dwelt_beside(window, &fault));
+        assert_eq!(dwelt, [true, true, false]);
     }
 
     #[test]
