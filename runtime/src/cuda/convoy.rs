@@ -1,9 +1,12 @@
 //! When a GPU kernel may be handed to the driver before the one ahead of it has ended.
 //!
-//! That saves the round trip between them, and must change nothing else. A kernel that has been
-//! handed over can no longer be skipped, so the one ahead must be unable to fail: it has no control
-//! record, and from then on cannot be cancelled. And the follower's loan begins early, so it may name
-//! only memory that is lent to the leader anyway.
+//! That saves the round trip between them. A kernel that has been handed over can no longer be
+//! skipped, so the one ahead has no control record, and from then on cannot be cancelled. Only a
+//! fault of the GPU can still fail it, and that fails all the kernels that the driver has.
+//!
+//! The two must name the same memory. The follower's loan begins early, so it may not name more. Nor
+//! may it name less: the leader could then be the last to own an allocation, and freeing one waits
+//! for running kernels.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -22,15 +25,6 @@ pub(crate) struct Leader {
 }
 
 impl Leader {
-    /// Whether a kernel that names `ranges` may follow.
-    pub(super) fn covers(&self, ranges: &[Range<usize>]) -> bool {
-        ranges.iter().enumerate().all(|(index, range)| {
-            // Launches that name everything list it in the same order.
-            let (before, from) = self.lent.split_at(index.min(self.lent.len()));
-            from.iter().chain(before).any(|lent| lent.start <= range.start && range.end <= lent.end)
-        })
-    }
-
     /// Makes it too late to cancel the kernel. Returns false if that has been done already.
     #[must_use]
     pub(super) fn commit(&self) -> bool {

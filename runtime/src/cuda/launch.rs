@@ -102,7 +102,7 @@ impl GpuKernel {
         let may_start = ptr::eq(gpu_stream.context, self.function.context())
             && self.geometry.grid.groups().is_ok_and(|groups| groups > 0)
             && event.control().is_ok_and(|control| !control.is_stopped())
-            && leader.as_ref().is_none_or(|leader| !self.is_controlled() && leader.covers(&lent));
+            && leader.as_ref().is_none_or(|leader| !self.is_controlled() && leader.lent == lent);
         let running = may_start.then(|| gpu_stream.context.try_run())??;
         let loan = engine.lend_if_ready(self.device.index(), pieces, self.submitter)?;
         match leader {
