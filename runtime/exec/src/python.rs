@@ -7,7 +7,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::{Arc, LazyLock, mpsc};
 use std::time::Duration;
-use std::{iter, mem, ptr};
+use std::{iter, mem, ptr, thread};
 
 use parking_lot::Mutex;
 use uvm_runtime::internal::spawn;
@@ -22,20 +22,21 @@ const INSTALLED: [&str; 4] = ["/site-packages/", "/dist-packages/", "/lib/python
 type Object = *mut c_void;
 
 macro_rules! interpreter {
-    ($(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)*) => {
+    ($(fn $name:ident $(or $older:ident)? ($($argument:ty),*) $(-> $result:ty)?;)*) => {
         /// Functions that Python has had since 3.10.
         #[allow(non_snake_case)]
         struct Interpreter {
-            $($name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+            $($name: unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?,)*
         }
 
         impl Interpreter {
             fn find() -> Option<Self> {
                 // SAFETY: each name is a C string, and a function of that name has that signature.
                 Some(Self {$($name: unsafe {
-                    let name = concat!(stringify!($name), "\0").as_ptr().cast();
-                    let found = libc::dlsym(libc::RTLD_DEFAULT, name);
-                    mem::transmute::<Object, Option<unsafe extern "C" fn($($argument),*) $(-> $result)?>>(found)?
+                    let names = [concat!(stringify!($name), "\0"), $(concat!(stringify!($older), "\0"))?];
+                    let look_up = |name: &str| libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr().cast());
+                    let found = names.into_iter().map(look_up).find(|found| !found.is_null())?;
+                    mem::transmute::<Object, unsafe extern "C-unwind" fn($($argument),*) $(-> $result)?>(found)
                 },)*})
             }
         }
@@ -51,12 +52,12 @@ interpreter! {
     fn PyFrame_GetLineNumber(Object) -> c_int;
     fn PyGC_Disable() -> c_int;
     fn PyGC_Enable() -> c_int;
-    fn PyGILState_Check() -> c_int;
     fn PyGILState_Ensure() -> c_int;
     fn PyGILState_GetThisThreadState() -> Object;
     fn PyGILState_Release(c_int);
     fn PyObject_GetAttrString(Object, *const c_char) -> Object;
     fn PyThreadState_GetFrame(Object) -> Object;
+    fn PyThreadState_GetUnchecked or _PyThreadState_UncheckedGet() -> Object;
     fn PyUnicode_AsUTF8(Object) -> *const c_char;
 }
 
@@ -64,12 +65,12 @@ interpreter! {
 pub(crate) fn caller() -> Option<Caller> {
     static PYTHON: LazyLock<Option<Interpreter>> = LazyLock::new(Interpreter::find);
     let python = PYTHON.as_ref()?;
-    // SAFETY: these may be called without the lock, and `line_of` is called with it.
+    // SAFETY: these may be called without the lock, which the current state's thread has.
     let thread = unsafe {
         let thread = ((python.Py_IsInitialized)() != 0)
             .then(|| (python.PyGILState_GetThisThreadState)())
             .filter(|thread| !thread.is_null())?;
-        if (python.PyGILState_Check)() != 0 {
+        if (python.PyThreadState_GetUnchecked)() == thread {
             return python.line_of(thread);
         }
         thread
@@ -79,7 +80,8 @@ pub(crate) fn caller() -> Option<Caller> {
     let ((answer, answered), asker) = (mpsc::channel(), Arc::clone(&waiting));
     // SAFETY: this takes the lock, and the thread stays in this function while `asker` has its state.
     let look = move || unsafe {
-        let lock = (python.PyGILState_Ensure)();
+        let (guard, lock) = (SleepOnUnwinding, (python.PyGILState_Ensure)());
+        mem::forget(guard);
         if let Some(thread) = *asker.lock() {
             _ = answer.send(python.line_of(ptr::with_exposed_provenance_mut(thread)));
         }
@@ -89,6 +91,18 @@ pub(crate) fn caller() -> Option<Caller> {
     let line = answered.recv_timeout(PATIENCE);
     *waiting.lock() = None;
     line.ok()?
+}
+
+/// An interpreter that is exiting ends the threads that wait for its lock by unwinding them, which
+/// would abort the process when it came to the start of one of Rust's.
+struct SleepOnUnwinding;
+
+impl Drop for SleepOnUnwinding {
+    fn drop(&mut self) {
+        loop {
+            thread::park();
+        }
+    }
 }
 
 impl Interpreter {

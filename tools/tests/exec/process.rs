@@ -136,3 +136,16 @@ fn a_trace_names_the_python_lines_that_allocate() {
     let expected = [12, 14].map(|line| format!("{}:{line}", program.display()));
     assert_eq!(Vec::from_iter(names), expected);
 }
+
+#[test]
+#[ignore = "needs a GPU"]
+fn looking_for_those_lines_does_not_disturb_an_interpreter_that_exits() {
+    let directory = tempfile::tempdir().unwrap();
+    let [program, trace] = ["exits.py", "run.jsonl"].map(|name| directory.path().join(name));
+    fs::write(&program, include_str!("programs/exits_allocating.py")).unwrap();
+    let line = format!("exec --trace {} -- python3 {}", trace.display(), program.display());
+    for _ in 0..10 {
+        let output = uvm(&line).output().unwrap();
+        assert!(output.status.success(), "{:?}", text(&output));
+    }
+}
