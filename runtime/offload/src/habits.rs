@@ -33,14 +33,19 @@ impl Entry {
         steps.retain(|step| self.recent.iter().all(|pass| pass.contains(step)));
         let before = mem::replace(&mut self.usual, steps);
         let is_outdated = match &self.plan {
-            // An order that depends on the input would otherwise move the pinned segments each time.
-            Some(plan) => before == self.usual && self.usual != plan.steps(),
+            // An order that depends on the input must not move the pinned segments each time.
+            Some(plan) if before != self.usual => 2 * size(&self.usual) < size(plan.steps()),
+            Some(plan) => self.usual != plan.steps(),
             None => !self.usual.is_empty(),
         };
         if is_outdated {
             self.plan = Some(Arc::new(Plan::new(self.usual.clone(), capacity)));
         }
     }
+}
+
+fn size(steps: &[Step]) -> usize {
+    steps.iter().map(Vec::len).sum()
 }
 
 /// Chooses a plan for each pass.
@@ -95,5 +100,35 @@ impl Habits {
         for plan in learnt.chain([&mut self.first_plan]) {
             *plan = Arc::new(Plan::new(plan.steps().to_vec(), capacity));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROOT: ModuleId = 0;
+
+    /// The steps that are planned after each of `passes`.
+    fn learnt(passes: &[&[Segment]]) -> Vec<Vec<Segment>> {
+        let mut habits = Habits::new(ROOT, Vec::new(), 4);
+        habits.begin_pass(ROOT);
+        let take = |pass: &&[Segment]| {
+            pass.iter().for_each(|&segment| habits.note(&[segment]));
+            habits.begin_pass(ROOT).steps().concat()
+        };
+        passes.iter().map(take).collect()
+    }
+
+    #[test]
+    fn a_new_order_is_planned_for_once_it_has_been_repeated() {
+        let plans = learnt(&[&[1, 2, 3], &[3, 1, 2], &[2, 3, 1], &[2, 3, 1]]);
+        assert_eq!(plans, [[1, 2, 3], [1, 2, 3], [1, 2, 3], [2, 3, 1]]);
+    }
+
+    #[test]
+    fn a_plan_that_is_mostly_wrong_is_dropped_at_once() {
+        let plans = learnt(&[&[1, 2, 3, 4, 5], &[1, 6, 5], &[1, 2, 5]]);
+        assert_eq!(plans[1..], [[1, 5], [1, 5]]);
     }
 }

@@ -7,6 +7,7 @@
 //! No lock is held while the program computes, so its threads may wait for each other.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 use std::{iter, mem};
@@ -27,7 +28,8 @@ const FEWEST_SEGMENTS: usize = 2;
 
 /// Moves the segments of one model's weights.
 ///
-/// Each call takes the stream on which the calling thread computes, if the device is a GPU.
+/// Each call takes the stream on which the calling thread computes, if the device is a GPU. The
+/// segments of a step may be given in any order, and more than once.
 #[derive(Debug)]
 pub struct Pager {
     device: Device,
@@ -65,16 +67,18 @@ struct State {
 /// Segments that a thread needs: for an operation, or for the call of a module.
 #[derive(Debug)]
 struct Claim {
+    number: u64,
     thread: ThreadId,
     step: Step,
     is_call: bool,
 }
 
-/// Keeps a step on the device until it is dropped. A thread drops its own, the latest first.
+/// Keeps a step on the device until it is dropped.
 #[derive(Debug)]
 #[must_use]
 pub struct Use<'a> {
     pager: &'a Pager,
+    claim: u64,
     stream: Option<CudaStream>,
     position: Option<usize>,
     writes: Vec<Request>,
@@ -132,11 +136,11 @@ impl Pager {
         written: &[Segment],
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
-        let state = self.state.lock();
+        let (state, written) = (self.state.lock(), union(written.iter()));
         if written.is_empty() && state.keeps(&step) {
             return self.begin(state, Claim::new(Step::new(), false), &[], stream);
         }
-        self.begin(state, Claim::new(step, false), written, stream)
+        self.begin(state, Claim::new(step, false), &written, stream)
     }
 
     /// Begins the call of `module`, whose own weights are `step`. They are kept if they fit.
@@ -177,7 +181,7 @@ impl Pager {
         if let Some(step) = [both, step].into_iter().find(|step| is_new && state.fits(step)) {
             self.wait_for_room(&mut state, &step, stream)?;
             state.exposed.insert(thread, step.clone());
-            self.bring(&mut state, &step)?;
+            self.bring(&mut state, &step).inspect_err(|_| _ = state.exposed.remove(&thread))?;
         }
         Ok(())
     }
@@ -189,21 +193,7 @@ impl Pager {
         let resident = self.device.runtime().query(&self.weights)?.bytes_at(self.device.location());
         let wanted = resident.saturating_add_signed(spare) / size;
         let least = state.in_use().len().max(FEWEST_SEGMENTS);
-        let capacity = wanted.max(least).min(self.device.capacity() / size);
-        if capacity == state.capacity {
-            return Ok(false);
-        }
-        state.habits.iter_mut().for_each(|habits| habits.resize(capacity));
-        state.plan = Arc::new(Plan::new(state.plan.steps().to_vec(), capacity));
-        if capacity < mem::replace(&mut state.capacity, capacity) {
-            self.follow(&mut state, stream)?;
-            self.update(&mut state);
-        }
-        // The loans that were let go end when the GPU gets to them.
-        while !internal::resize(&self.device, capacity * size)? {
-            thread::sleep(Duration::from_millis(1));
-        }
-        Ok(true)
+        self.resize(&mut state, wanted.max(least), stream)
     }
 
     /// Stops keeping anything on the device but what is in use.
@@ -214,6 +204,25 @@ impl Pager {
         self.update(&mut state);
     }
 
+    fn resize(&self, state: &mut State, wanted: usize, stream: Option<CudaStream>) -> Result<bool> {
+        let size = self.device.extent();
+        let capacity = wanted.min(self.device.capacity() / size);
+        if capacity == state.capacity {
+            return Ok(false);
+        }
+        state.habits.iter_mut().for_each(|habits| habits.resize(capacity));
+        state.plan = Arc::new(Plan::new(state.plan.steps().to_vec(), capacity));
+        if capacity < mem::replace(&mut state.capacity, capacity) {
+            self.follow(state, stream)?;
+            self.update(state);
+        }
+        // The loans that were let go end when the GPU gets to them.
+        while !internal::resize(&self.device, capacity * size)? {
+            thread::sleep(Duration::from_millis(1));
+        }
+        Ok(true)
+    }
+
     fn begin(
         &self,
         mut state: MutexGuard<'_, State>,
@@ -221,12 +230,13 @@ impl Pager {
         written: &[Segment],
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
-        let step = claim.step.clone();
+        let (step, number) = (claim.step.clone(), claim.number);
         self.wait_for_room(&mut state, &step, stream)?;
         state.claims.push(claim);
         let brought = if step.is_empty() { Ok(None) } else { self.bring(&mut state, &step) };
         drop(state);
-        let mut begun = Use { pager: self, stream, position: None, writes: Vec::new() };
+        let mut begun =
+            Use { pager: self, claim: number, stream, position: None, writes: Vec::new() };
         begun.position = brought?;
         begun.writes.extend(written.iter().map(|&segment| self.request(segment, Access::Write)));
         begun.writes.iter().try_for_each(Request::wait).map(|()| begun)
@@ -242,6 +252,11 @@ impl Pager {
             if !state.exposed.is_empty() {
                 self.follow(state, stream)?;
                 state.exposed.clear();
+                continue;
+            }
+            // Memory that was given up is taken back before anything fails.
+            let needed = union(state.own().flatten().chain(step)).len();
+            if needed > state.capacity && self.resize(state, needed, stream)? {
                 continue;
             }
             // An operation is sure to end, and a call is not.
@@ -322,14 +337,19 @@ impl Drop for Pager {
 
 impl Drop for Use<'_> {
     fn drop(&mut self) {
-        let (pager, thread) = (self.pager, thread::current().id());
-        let mut state = pager.state.lock();
-        let innermost = state.claims.iter().rposition(|claim| claim.thread == thread);
-        let claim = state.claims.remove(innermost.expect("each use has a claim"));
-        let was_exposed = claim.is_call && state.exposed.remove(&thread).is_some();
-        if was_exposed || !claim.step.is_empty() {
+        if internal::check_process().is_err() {
+            return;
+        }
+        let (pager, mut state) = (self.pager, self.pager.state.lock());
+        let index = state.claims.iter().rposition(|claim| claim.number == self.claim);
+        let claim = state.claims.remove(index.expect("each use has a claim"));
+        let was_exposed = claim.is_call && state.exposed.remove(&claim.thread).is_some();
+        let lets_go = was_exposed || !claim.step.is_empty();
+        if lets_go || !claim.is_call {
             // A GPU that has failed does no more work, and says so when it is next used.
             _ = pager.follow(&mut state, self.stream);
+        }
+        if lets_go {
             self.writes.drain(..).for_each(|request| request.end(self.stream));
             state.position = state.position.max(self.position.map_or(0, |position| position + 1));
             pager.update(&mut state);
@@ -340,7 +360,9 @@ impl Drop for Use<'_> {
 
 impl Claim {
     fn new(step: Step, is_call: bool) -> Self {
-        Self { thread: thread::current().id(), step, is_call }
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let (number, thread) = (MADE.fetch_add(1, Ordering::Relaxed), thread::current().id());
+        Self { number, thread, step: union(step.iter()), is_call }
     }
 }
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use pyo3::prelude::*;
-use uvm_offload::{CudaStream, ModuleId, Step, codec};
+use pyo3::types::PyTuple;
+use uvm_offload::{CudaStream, ModuleId, Step, Use, codec};
 
 use crate::call;
 use crate::memory::Memory;
@@ -49,42 +50,48 @@ impl Pager {
         Ok(Self { pager: call(weights.py(), new)?, stream })
     }
 
-    fn budget(&self) -> usize {
-        self.pager.budget()
+    fn budget(&self, py: Python<'_>) -> PyResult<usize> {
+        call(py, || Ok(self.pager.budget()))
     }
 
-    fn fits(&self, step: Step) -> bool {
-        self.pager.fits(&step)
+    fn fits(&self, py: Python<'_>, step: Step) -> PyResult<bool> {
+        call(py, || Ok(self.pager.fits(&step)))
     }
 
-    fn keeps(&self, step: Step) -> bool {
-        self.pager.keeps(&step)
+    fn keeps(&self, py: Python<'_>, step: Step) -> PyResult<bool> {
+        call(py, || Ok(self.pager.keeps(&step)))
     }
 
-    fn is_calling(&self) -> bool {
-        self.pager.is_calling()
+    fn is_calling(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, || Ok(self.pager.is_calling()))
     }
 
+    #[pyo3(signature = (step, written, operation, *args))]
     fn operate<'py>(
         &self,
         step: Step,
         written: Step,
         operation: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let stream = self.stream.get(operation.py())?;
-        let _use = call(operation.py(), || self.pager.operate(step, &written, stream))?;
-        operation.call0()
+        during(
+            call(operation.py(), || self.pager.operate(step, &written, stream))?,
+            operation,
+            args,
+        )
     }
 
+    #[pyo3(signature = (module, step, body, *args))]
     fn call<'py>(
         &self,
         module: ModuleId,
         step: Step,
         body: &Bound<'py, PyAny>,
+        args: &Bound<'py, PyTuple>,
     ) -> PyResult<Bound<'py, PyAny>> {
         let stream = self.stream.get(body.py())?;
-        let _use = call(body.py(), || self.pager.call(module, step, stream))?;
-        body.call0()
+        during(call(body.py(), || self.pager.call(module, step, stream))?, body, args)
     }
 
     fn expose(&self, py: Python<'_>, step: Step) -> PyResult<()> {
@@ -97,9 +104,23 @@ impl Pager {
         call(py, || self.pager.rebudget(spare, stream))
     }
 
-    fn close(&self, py: Python<'_>) {
-        py.detach(|| self.pager.close());
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        call(py, || {
+            self.pager.close();
+            Ok(())
+        })
     }
+}
+
+/// Calls `body`, and ends `begun`. That may wait for another thread, which waits for the GPU.
+fn during<'py>(
+    begun: Use<'_>,
+    body: &Bound<'py, PyAny>,
+    args: &Bound<'py, PyTuple>,
+) -> PyResult<Bound<'py, PyAny>> {
+    let result = body.call1(args);
+    body.py().detach(|| drop(begun));
+    result
 }
 
 /// The address and the size of memory that the caller keeps alive, and leaves alone, during a call.

@@ -1,5 +1,6 @@
 """With no budget, the weights take what is free and give way to activations."""
 
+import contextlib
 import io
 import sys
 
@@ -125,3 +126,21 @@ def test_long_steps_show_progress_on_a_terminal(monkeypatch, is_terminal):
     offload(stack(2, torch.bfloat16), "4M", compress=True).remove()
     shown = [step for step in ["Measuring", "Offloading", "Restoring"] if step in stderr.getvalue()]
     assert len(shown) == (3 if is_terminal else 0)
+
+
+def test_memory_that_was_given_up_is_taken_back_if_the_weights_in_use_need_it(monkeypatch):
+    class Owner(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.table, self.layers = nn.Parameter(torch.ones(MIB)), stack(3)
+
+        def forward(self, x):
+            with contextlib.suppress(torch.cuda.OutOfMemoryError):
+                with_workspace(torch.empty(100))
+            return self.layers(x)
+
+    CARD.__init__(60 * MIB)
+    monkeypatch.setattr(_yielding, "free_memory", CARD.free)
+    model, x = Owner(), torch.randn(728)
+    CARD.offloaded, plain = offloaded_and_plain(model, None, "cpu")
+    assert torch.equal(model(x), plain(x))

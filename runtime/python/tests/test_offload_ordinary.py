@@ -6,6 +6,7 @@ import itertools
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import greenlet
 import numpy as np
 import pytest
 import torch
@@ -296,3 +297,60 @@ def test_system_calls_can_read_a_weight_through_its_address(tmp_path):
         assert torch.equal(model(x), plain(x))
         save_file(model.state_dict(), tmp_path / "model")
         torch.testing.assert_close(load_file(tmp_path / "model"), plain.state_dict())
+
+
+def is_kept(weight):
+    home = home_of(weight)
+    return home.pager.keeps(home.step)
+
+
+def test_a_look_at_one_row_does_not_change_what_a_call_keeps(device):
+    class Probe(nn.Linear):
+        def forward(self):
+            return is_kept(self.weight)
+
+    model = nn.Sequential(Probe(2048, 1024), nn.Linear(2048, 1024))
+    offload(model, "14M", device=device)
+    model[0].weight[0].sum()
+    assert model[0]()
+
+
+def test_calls_on_one_thread_may_end_in_any_order(device):
+    class Switching(nn.Linear):
+        def forward(self, other):
+            return other.switch() or is_kept(self.weight)
+
+    model = nn.Sequential(*(Switching(1024, 512, False) for _ in range(6)))
+    offload(model, "8M", device=device)
+    main = greenlet.getcurrent()
+    later = greenlet.greenlet(lambda: model[4](main))
+    assert model[0](later)
+    assert later.switch() is True
+
+
+def test_a_child_that_is_forked_beside_a_pass_gets_an_error(run):
+    run("""
+        import os, signal, threading, torch, uvm.torch
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(728, 728) for _ in range(12)))
+        uvm.torch.offload(model.requires_grad_(False), "6M", device="cpu")
+        x, done = torch.randn(728), threading.Event()
+
+        def work():
+            while not done.is_set():
+                model(x)
+
+        threading.Thread(target=work).start()
+        statuses = []
+        for _ in range(20):
+            if os.fork() == 0:
+                signal.alarm(60)
+                try:
+                    model(x)
+                except uvm.Error:
+                    os._exit(7)
+                os._exit(1)
+            statuses.append(os.waitstatus_to_exitcode(os.wait()[1]))
+        done.set()
+        assert statuses == [7] * 20, statuses
+    """)

@@ -30,12 +30,12 @@ class Home:
         self.tensors: weakref.WeakValueDictionary[int, torch.Tensor] = weakref.WeakValueDictionary()
         self.packed = Packed(store, block, self.memory) if block.packed_size else None
         self.step = store.step_of(block.stored)
-        self.is_used_in_parts = False
-        """Whether operations take parts of it, such as experts, which then move by themselves."""
+        self.usual_step = self.step
+        """What its module's calls keep. That is nothing if its parts, such as experts, move alone."""
         self._storage, self._unpacking = storage_of(self.memory)._cdata, threading.Lock()
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout == torch.strided and storage_of(tensor)._cdata == self._storage
+        return tensor.layout is torch.strided and storage_of(tensor)._cdata == self._storage
 
     def step_of(self, span: range) -> Step:
         """The segments that have `span`, once it is not packed."""
@@ -46,6 +46,12 @@ class Home:
         if (packed := self.packed) is not None:
             return packed.read(span).to(device)
         return self.store.read(moved(span, self.place.start), device)
+
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An ordinary tensor with the values and the layout of `tensor`, which lies here."""
+        if (packed := self.packed) is not None:
+            return packed.copy_of(tensor)
+        return laid_out_like(tensor, self.read(span_of(tensor), tensor.device))
 
     def write(self, span: range, source: torch.Tensor) -> None:
         """The reverse of `read`, once it is not packed."""
@@ -60,6 +66,7 @@ class Home:
                     self.write(span, packed.read(span))
                 packed.show_addresses()
                 self.step, self.packed = self.store.step_of(self.place), None
+                self.usual_step = self.usual_step and self.step
 
     def move_out(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         """Points those of `tensors` that lie here at one ordinary copy of the bytes."""

@@ -7,17 +7,12 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import torch
-from torch._ops import OpOverload
 
 Arguments: TypeAlias = tuple[Any, ...]
 CountParts: TypeAlias = Callable[[torch.Tensor], int]
 """Says in how many parts a table moves, or 0 if there is nothing to gain."""
-
-
-def narrowed(operation: OpOverload, args: Arguments, count_parts: CountParts) -> Arguments:
-    """Arguments that give the same result, with a smaller table if that is worth making."""
-    rewrite = _REWRITES.get(operation.name())
-    return (rewrite and rewrite(count_parts, *args)) or args
+Narrow: TypeAlias = Callable[..., Arguments | None]
+"""From a `CountParts` and an operation's arguments, makes others with a smaller table, or none."""
 
 
 def _grouped_product(
@@ -72,7 +67,7 @@ def _gather(table: torch.Tensor, used: list[int], most: int) -> torch.Tensor | N
     return few
 
 
-_REWRITES: dict[str, Callable[..., Arguments | None]] = {
+NARROWINGS: dict[str, Narrow] = {
     "aten::_grouped_mm": _grouped_product,
     "aten::embedding": _embedding,
     "aten::index.Tensor": _index,

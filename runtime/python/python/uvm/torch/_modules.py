@@ -12,13 +12,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.nn import Linear, Module
+from torch.nn.modules import module as _hooks
 
 from .._native import Pager
-from ._layout import union
+from ._layout import Step
 from ._tensors import leaves, named_tensors
 from ._weight import Weight, for_reading, home_of, refuse_conversion, uncompiled
 from ._yielding import Yielder
 
+_linear = torch._C._nn.linear
 _LINEAR_FORWARD = Linear.forward if Linear.forward.__module__ == Linear.__module__ else None
 
 
@@ -56,26 +58,29 @@ class _Call:
 
     @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        module, is_nested = self._module(), self._pager.is_calling()
+        pager, step = self._pager, Step()
+        is_nested = pager.is_calling()
         if is_nested and not self._homes:
-            return (self._compiled or module._call_impl)(*args, **kwargs)
-
-        def body() -> Any:
-            if not (self._compiled or kwargs) and _is_bare_product(module, args):
-                weight, bias = for_reading(module.weight), for_reading(module.bias)
-                with torch._C._DisableTorchDispatch():
-                    return torch._C._nn.linear(args[0], weight, bias)
-            return (self._compiled or module._call_impl)(*args, **kwargs)
-
-        step = union(*[home.step for home in self._homes if not home.is_used_in_parts])
-        call = functools.partial(self._pager.call, self._id, step, body)
+            return (self._compiled or self._module()._call_impl)(*args, **kwargs)
+        for home in self._homes:
+            step += home.usual_step
         if is_nested or self._yielder is None:
-            result = call()
+            result = pager.call(self._id, step, self._run, args, kwargs)
         else:
-            result = self._yielder.run_pass(self._pager, self._id, (args, kwargs), call)
+            call = functools.partial(pager.call, self._id, step, self._run, args, kwargs)
+            result = self._yielder.run_pass(pager, self._id, (args, kwargs), call)
         # Autocast would keep a converted copy of every weight.
         torch.clear_autocast_cache()
         return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module = self._module()
+        if self._compiled or kwargs or not _is_bare_product(module, args):
+            return (self._compiled or module._call_impl)(*args, **kwargs)
+        weight, bias = module._parameters["weight"], module._parameters["bias"]
+        weight, bias = for_reading(weight), None if bias is None else for_reading(bias)
+        with torch._C._DisableTorchDispatch():
+            return _linear(args[0], weight, bias)
 
 
 def _is_bare_product(module: Any, inputs: tuple[object, ...]) -> bool:
@@ -85,17 +90,19 @@ def _is_bare_product(module: Any, inputs: tuple[object, ...]) -> bool:
     """
     if type(module) is not Linear or Linear.forward is not _LINEAR_FORWARD:
         return False
-    if "forward" in vars(module) or torch.is_grad_enabled() or F.linear is not torch._C._nn.linear:
+    own, parameters = vars(module), module._parameters
+    if "forward" in own or torch.is_grad_enabled() or F.linear is not _linear:
         return False
-    hooks = torch.nn.modules.module
-    if module._forward_hooks or module._forward_pre_hooks:
+    if own["_forward_hooks"] or own["_forward_pre_hooks"]:
         return False
-    if hooks._global_forward_hooks or hooks._global_forward_pre_hooks:
+    if _hooks._global_forward_hooks or _hooks._global_forward_pre_hooks:
         return False
     if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False
-    kinds = type(module.weight), type(module.bias), *map(type, inputs)
-    return kinds in ((Weight, Weight, torch.Tensor), (Weight, type(None), torch.Tensor))
+    if len(inputs) != 1 or type(inputs[0]) is not torch.Tensor or "bias" not in parameters:
+        return False
+    weight, bias = parameters.get("weight"), parameters["bias"]
+    return type(weight) is Weight and (bias is None or type(bias) is Weight)
 
 
 class _Apply:

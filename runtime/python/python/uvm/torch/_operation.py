@@ -9,7 +9,8 @@ from torch._ops import OpOverload
 
 from .._native import Pager
 from ._home import Home
-from ._layout import Step, bytes_of, laid_out_like, union
+from ._layout import Step, bytes_of, span_of
+from ._lookups import NARROWINGS, Narrow
 
 PARTS = 4
 """A weight is used in parts if it has this many segments, and an operand is as small a share."""
@@ -23,6 +24,7 @@ class Effects(NamedTuple):
     uses_elements: bool
     written: frozenset[int | str]
     """The positions and names of the arguments."""
+    narrow: Narrow | None
 
 
 @functools.cache
@@ -44,55 +46,64 @@ def effects_of(operation: OpOverload) -> Effects:
         and operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
         not (is_view or reshapes or (takes_shape and not written)),
         frozenset(written),
+        NARROWINGS.get(operation.name()),
     )
 
 
-class Operand(NamedTuple):
+class Argument(NamedTuple):
     """An argument that lies in managed memory."""
 
     tensor: torch.Tensor
     home: Home
-    span: range
     is_written: bool
 
 
-def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Operand]) -> Any:
+def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argument]) -> Any:
     """Calls an operation that uses the elements of `operands`."""
-    for _, home, span, is_written in operands:
-        if len(home.step) >= PARTS and PARTS * len(span) <= len(home.place):
-            home.is_used_in_parts = True
+    needs: dict[Pager, tuple[Step, Step]] = {}
+    packed, plain = list[Argument](), list[Argument]()
+    for operand in operands:
+        tensor, home, is_written = operand
         if is_written and home.packed is not None:
             home.unpack()
-    if packed := [operand for operand in operands if operand.home.packed is not None]:
-        others = [it for it in operands if not any(it is other for other in packed)]
-        return _on_copies(lambda *a, **k: run(call, a, k, others), args, kwargs, packed)
-    if all(home.pager.keeps(home.step) and not is_written for _, home, _, is_written in operands):
-        return call(*args, **kwargs)
+        span = None if _is_whole(tensor, home) else span_of(tensor)
+        is_part = span is not None and PARTS * len(span) <= len(home.place)
+        # Only its own module's ways count, and not a look from outside.
+        if is_part and len(home.step) >= PARTS and home.pager.keeps(home.step):
+            home.usual_step = ()
+        if home.packed is not None:
+            packed.append(operand)
+            continue
+        plain.append(operand)
+        step = home.step if span is None else home.step_of(span)
+        read, written = needs.get(home.pager, ((), ()))
+        needs[home.pager] = read + step, written + step if is_written else written
+    if packed:
+        return _on_copies(lambda *a, **k: run(call, a, k, plain), args, kwargs, packed)
 
-    needs: dict[Pager, tuple[Step, Step]] = {}
-    for _, home, span, is_written in operands:
-        step, (read, written) = home.step_of(span), needs.get(home.pager, ((), ()))
-        needs[home.pager] = union(read, step), union(written, step) if is_written else written
-    if not all(pager.fits(step) for pager, (step, _) in needs.items()):
-        return _on_copies(call, args, kwargs, operands)
     operation = functools.partial(call, *args, **kwargs)
     # In a fixed order, since each may wait for other threads.
     for pager in sorted(needs, key=id):
-        operation = functools.partial(pager.operate, *needs[pager], operation)
+        read, written = needs[pager]
+        if not pager.fits(read):
+            return _on_copies(call, args, kwargs, operands)
+        operation = functools.partial(pager.operate, read, written, operation)
     return operation()
 
 
-def _on_copies(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Operand]) -> Any:
+def _is_whole(tensor: torch.Tensor, home: Home) -> bool:
+    """Whether `tensor` has as many bytes as `home`. If it repeats them, it is taken to need all."""
+    return tensor.nbytes >= len(home.place)
+
+
+def _on_copies(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argument]) -> Any:
     """For operands that are packed, or exceed the budget. The copies last for this operation."""
-    copies = {
-        id(tensor): laid_out_like(tensor, home.read(span, tensor.device))
-        for tensor, home, span, _ in operands
-    }
+    copies = {id(tensor): home.copy_of(tensor) for tensor, home, _ in operands}
     keywords = {key: _replaced(value, copies) for key, value in kwargs.items()}
     result = call(*_replaced(args, copies), **keywords)
-    for tensor, home, span, is_written in operands:
+    for tensor, home, is_written in operands:
         if is_written:
-            home.write(span, bytes_of(copies[id(tensor)]))
+            home.write(span_of(tensor), bytes_of(copies[id(tensor)]))
     return _replaced(result, {id(copies[id(it.tensor)]): it.tensor for it in operands})
 
 

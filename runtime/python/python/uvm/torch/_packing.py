@@ -5,7 +5,7 @@ import torch
 from .. import _native
 from .._array import Array
 from .._errors import Error, ErrorKind
-from ._layout import Block, bytes_of, span_of, storage_of
+from ._layout import Block, Step, bytes_of, laid_out_like, span_of, storage_of
 from ._store import Store
 
 _WORTH = 15 / 16
@@ -44,7 +44,8 @@ class Packed:
     def __init__(self, store: Store, block: Block, memory: torch.Tensor) -> None:
         self._store, self._unpacker, self._storage = store, store.unpacker, storage_of(memory)
         self._stored, self._stride, self._size = block.stored, block.stride, len(block.plain)
-        self._device = memory.device
+        self._device, self._address = memory.device, store.array.address
+        self._step = store.step_of(block.stored)
 
     def hide_addresses(self) -> None:
         """Makes C++ code that asks for one fail, where it would have found nothing."""
@@ -64,19 +65,28 @@ class Packed:
         stop = min(span.stop + -span.stop % _native.PIECE, self._size)
         size = stop - start + -stop % _native.BLOCK_BYTES
         numbers = torch.empty(size, dtype=torch.uint8, device=self._device)
-        store, offsets = self._store, self.offsets_of(span)
+        if span:
+            offsets = self.offsets_of(span)
+            self._unpack(offsets, self._store.step_of(offsets), numbers)
+        return numbers[span.start - start :]
 
-        def unpack(address: int) -> None:
-            self._unpacker.unpack((address, len(offsets)), self._stride, (numbers.data_ptr(), size))
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An ordinary tensor that is what `tensor`, which lies in the block, should be."""
+        is_whole = tensor.nbytes == self._size and tensor.is_contiguous() and not tensor.is_neg()
+        if not is_whole or self._size % _native.BLOCK_BYTES or tensor.is_conj():
+            return laid_out_like(tensor, self.read(span_of(tensor)))
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        self._unpack(self._stored, self._step, copy)
+        return copy
 
-        if not span:
-            return numbers
-        if store.pager.fits(step := store.step_of(offsets)):
-            store.pager.operate(step, (), lambda: unpack(store.array.address + offsets.start))
+    def _unpack(self, offsets: range, step: Step, to: torch.Tensor) -> None:
+        pager, unpack = self._store.pager, self._unpacker.unpack
+        if pager.fits(step):
+            packed = self._address + offsets.start, len(offsets)
+            pager.operate(step, (), unpack, packed, self._stride, _extent_of(to))
         else:
-            copy = store.read(offsets, self._device)
-            unpack(copy.data_ptr())
-        return numbers if span.start == start else numbers[span.start - start :]
+            copy = self._store.read(offsets, self._device)
+            unpack(_extent_of(copy), self._stride, _extent_of(to))
 
 
 def _numbers_of(block: Block) -> torch.Tensor | None:

@@ -57,13 +57,13 @@ class Store:
         """An ordinary copy of those bytes. It needs room for one segment."""
         copy = torch.empty(len(offsets), dtype=torch.uint8, device=device)
         for segment, ours, theirs in self._pair(offsets, copy):
-            self.pager.operate((segment,), (), functools.partial(theirs.copy_, ours))
+            self.pager.operate((segment,), (), theirs.copy_, ours)
         return copy
 
     def write(self, offsets: range, source: torch.Tensor) -> None:
         """The reverse of `read`."""
         for segment, ours, theirs in self._pair(offsets, source):
-            self.pager.operate((segment,), (segment,), functools.partial(ours.copy_, theirs))
+            self.pager.operate((segment,), (segment,), ours.copy_, theirs)
 
     def _pair(
         self, offsets: range, other: torch.Tensor

@@ -17,9 +17,7 @@ from torch._ops import OpOverload
 from .._errors import Error, ErrorKind
 from ._home import Home, mode_of, set_data
 from ._layout import bytes_of, laid_out_like, span_of, storage_of
-from ._lookups import narrowed
-from ._operation import PARTS, Operand, effects_of, run
-from ._tensors import tensors_in
+from ._operation import PARTS, Effects, Argument, effects_of, run
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -48,22 +46,19 @@ class Weight(torch.Tensor):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         kwargs, effects = kwargs or {}, effects_of(func)
-        if not all(issubclass(kind, Weight) for kind in types):
-            return NotImplemented
+        for kind in types:
+            if not issubclass(kind, Weight):
+                return NotImplemented
         if effects.may_only_view:
             return func.decompose(*args, **kwargs)
-        args = narrowed(func, args, _count_parts) if not kwargs else args
-        operands = [
-            operand
-            for key, value in (*enumerate(args), *kwargs.items())
-            for tensor in tensors_in(value)
-            if (operand := _operand(tensor, is_written=key in effects.written))
-        ]
+        if effects.narrow and not kwargs:
+            args = effects.narrow(_count_parts, *args) or args
+        operands = _operands(effects, args, kwargs)
         with torch._C._DisableTorchDispatch():
             if effects.uses_elements:
-                result = run(func, args, kwargs, operands)
+                result = run(func._op, args, kwargs, operands)
             else:
-                result = func(*args, **kwargs)
+                result = func._op(*args, **kwargs)
             return _guarded(result, operands)
 
     @property
@@ -147,18 +142,15 @@ def home_of(tensor: torch.Tensor) -> Home | None:
     return home if home is not None and home.holds(tensor) else None
 
 
-def for_reading(tensor: torch.Tensor | None) -> torch.Tensor | None:
+def for_reading(tensor: torch.Tensor) -> torch.Tensor:
     """What an operation that is not dispatched may read in place of `tensor`.
 
     That is still a `Weight` only if it is packed no longer, and this thread has it on the device.
     """
-    if tensor is None or (home := home_of(tensor)) is None:
+    home = home_of(tensor)
+    if home is None or (home.packed is None and home.pager.keeps(home.step)):
         return tensor
-    if (packed := home.packed) is not None:
-        return laid_out_like(tensor, packed.read(span_of(tensor)))
-    if home.pager.keeps(home.step):
-        return tensor
-    return laid_out_like(tensor, home.read(span_of(tensor), tensor.device))
+    return home.copy_of(tensor)
 
 
 def adopt(tensor: torch.Tensor, data: torch.Tensor, home: Home) -> None:
@@ -198,9 +190,13 @@ def _weight_class(kind: type[torch.Tensor]) -> type[Weight]:
     return type(kind.__name__, (Weight, kind), own)
 
 
-def _operand(tensor: torch.Tensor, *, is_written: bool) -> Operand | None:
-    home = home_of(tensor)
-    return home and Operand(tensor, home, span_of(tensor), is_written)
+def _operands(effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Argument]:
+    operands = []
+    for key, value in (*enumerate(args), *kwargs.items()):
+        for item in value if isinstance(value, (list, tuple)) else (value,):
+            if isinstance(item, Weight) and (home := home_of(item)) is not None:
+                operands.append(Argument(item, home, key in effects.written))
+    return operands
 
 
 def _count_parts(tensor: torch.Tensor) -> int:
@@ -212,9 +208,9 @@ def _count_parts(tensor: torch.Tensor) -> int:
     return len(home.step) if is_worth_it else 0
 
 
-def _guarded(result: Any, operands: list[Operand]) -> Any:
+def _guarded(result: Any, operands: list[Argument]) -> Any:
     """Makes the views among an operation's results weights too."""
-    if isinstance(result, list | tuple):
+    if isinstance(result, (list, tuple)):
         return type(result)([_guarded(item, operands) for item in result])
     if type(result) is torch.Tensor and not result.is_nested:
         for operand in operands:
