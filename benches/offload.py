@@ -114,7 +114,9 @@ def judge(work: str, share: float, results: dict[str, Result], bound: float) -> 
         print("  uvm over the bound:", verdict(ours.median_ms / bound, "<=", 1.1))
     if peers and (share == 0.5 or work == "1 token"):
         gain = min(peers) / results["uvm, compressed"].median_ms
-        print("  the fastest peer over compressed:", verdict(gain, ">=", 1.7 if share == 0.5 else 2))
+        print(
+            "  the fastest peer over compressed:", verdict(gain, ">=", 1.7 if share == 0.5 else 2)
+        )
 
 
 def main() -> None:
@@ -134,7 +136,9 @@ def main() -> None:
     gpu = options.device == "cuda"
     if options.worker:
         return serve(
-            lambda asked: [it for name in asked[1] for it in measure(asked[0], CASES[name], options)]
+            lambda asked: [
+                it for name in asked[1] for it in measure(asked[0], CASES[name], options)
+            ]
         )
     if gpu and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")

@@ -52,7 +52,7 @@ impl Builder {
     }
 
     /// Sets the most chunks that one fault may bring; 0 turns read-ahead off (`UVM_READ_AHEAD`).
-    /// The default is 16 for each copy gpu_stream, and at least 64.
+    /// The default is 16 for each copy thread, from 64 to 256.
     pub fn read_ahead(mut self, chunks: usize) -> Self {
         self.0.read_ahead = Some(chunks);
         self
@@ -84,7 +84,7 @@ impl Builder {
     }
 
     /// Turns the thrash guard on or off (`UVM_THRASH_GUARD`). While it is on, as by default, a
-    /// thread device whose evicted chunks keep coming back reaches them in place for a while.
+    /// device whose evicted chunks keep coming back reaches them in place for a while.
     pub fn thrash_guard(mut self, on: bool) -> Self {
         self.0.thrash_guard = Some(on);
         self
@@ -139,7 +139,7 @@ impl Builder {
     ///
     /// # Errors
     ///
-    /// Fails if a setting is invalid, or the machine does not allow userfaultfd or the addresses.
+    /// Fails if a setting is invalid, or the machine does not allow the addresses.
     /// The message names the remedy.
     pub fn build(self) -> Result<Runtime> {
         Runtime::new(Engine::new(self.0)?)

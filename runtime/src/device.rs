@@ -2,7 +2,7 @@
 
 use uvm::{Borrower, DeviceInfo, Piece, fail};
 
-use crate::{Access, DeviceKind, Location, Region, Result, Runtime, Stream, kernel};
+use crate::{Access, DeviceKind, Location, Region, Result, Runtime, Stream, worker};
 
 /// One of a runtime's devices.
 #[derive(Clone, Debug)]
@@ -159,7 +159,7 @@ impl Device {
 
     #[track_caller]
     fn lend_pieces(&self, pieces: impl FnOnce() -> Result<Vec<(Piece, Access)>>) -> Result<Loan> {
-        kernel::refuse_inside("lend").and(uvm::Engine::check_process())?;
+        worker::refuse_inside("lend").and(uvm::Engine::check_process())?;
         let pieces = pieces().map_err(|error| error.context("lend"))?;
         let lent = self.runtime.shared.engine.lend(self.index, pieces, Borrower::Caller);
         Ok(Loan { loan: lent.map_err(|error| error.context("lend"))?, device: self.clone() })

@@ -57,13 +57,16 @@ pub mod team;
 #[doc(hidden)]
 pub mod trace;
 mod transfer;
+mod worker;
 
 pub use batch::{Batch, RawLocation};
 pub use buffer::{Arena, BufferFlags, Held, Hold, HostBuffer, Managed, RawBuffer, hold_in_pieces};
 pub use builder::Builder;
 pub use bytemuck;
 pub use device::{Device, Loan};
-pub use kernel::{Args, Atomics, Grid, Group, Launch, Lent, Reads, Scope, Termination, Tiles};
+pub use kernel::{
+    Args, Atomics, Grid, Group, Launch, Lent, Readable, Reads, Scope, Termination, Tiles,
+};
 pub use region::Region;
 pub use runtime::Runtime;
 pub use stream::{Event, Reason, Status, Stream};

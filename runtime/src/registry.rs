@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use uvm::{Allocation, Engine, Piece, fail};
 
 use crate::heap::Heap;
-use crate::{Event, Region, Result, Runtime, kernel};
+use crate::{Event, Region, Result, Runtime, worker};
 
 /// Who will free an allocation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -141,7 +141,7 @@ impl Runtime {
     /// unless it could be the caller itself.
     pub(crate) fn release_after_use(&self, addresses: Range<usize>, memory: Arc<dyn Send + Sync>) {
         let users = self.keep_while_used(addresses, Arc::clone(&memory));
-        if !kernel::is_running_here() {
+        if !worker::is_running_here() {
             // If one of these commands fails, its stream reports that.
             users.iter().for_each(|event| _ = event.wait());
         }

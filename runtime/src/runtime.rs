@@ -16,7 +16,7 @@ use crate::registry::{Owner, Registry};
 use crate::stream::Roster;
 use crate::{
     Advice, Builder, Counters, Device, DeviceKind, Error, Hold, Location, Mover, RangeInfo, Region,
-    Result, Stream, kernel,
+    Result, Stream, worker,
 };
 
 /// A set of devices with their pools, policies and counters.
@@ -62,7 +62,7 @@ impl Runtime {
         for (device, info) in engine.devices().iter().enumerate() {
             info.context.into_iter().for_each(Copier::prepare);
             let engine = Arc::clone(&engine);
-            let enlist = move || kernel::become_worker(&engine, device);
+            let enlist = move || worker::become_worker(&engine, device);
             let gang = || Gang::new("uvm-worker", info.workers, enlist);
             workers.push((info.kind == DeviceKind::Threads).then(gang).transpose()?);
         }
@@ -222,7 +222,7 @@ impl Runtime {
     /// As [`Stream::synchronize`], for the first stream that has failed, or was dropped with a
     /// failure. A stream with a [scope](Stream::scope) open keeps its failure until that ends.
     pub fn synchronize(&self) -> Result<()> {
-        kernel::refuse_inside("synchronize")?;
+        worker::refuse_inside("synchronize")?;
         let marks: Vec<_> = self
             .shared
             .queues
@@ -267,7 +267,7 @@ impl Runtime {
     }
 
     /// Whether `address` lies in a live allocation or block of any runtime.
-    pub(crate) fn is_allocated(address: usize) -> bool {
+    fn is_allocated(address: usize) -> bool {
         Self::find_in_any(|registry| registry.resolve(Region::spanning(address..address + 1)).ok())
             .is_some()
     }
@@ -278,4 +278,14 @@ impl Runtime {
         let runtimes: Vec<_> = RUNTIMES.lock().iter().filter_map(Weak::upgrade).collect();
         runtimes.iter().find_map(|shared| find(&shared.registry))
     }
+}
+
+/// Fails if `address` is one of uvm's, and nothing is allocated there.
+#[inline]
+pub fn check_not_freed(address: usize) -> Result<()> {
+    let is_freed = || !Runtime::is_allocated(address) && uvm::is_managed_or_free(address);
+    if uvm::is_in_space(address) && Engine::check_process().is_ok() && is_freed() {
+        uvm::fail!(InvalidValue, "{address:#x} is not in a live allocation of any runtime");
+    }
+    Ok(())
 }

@@ -58,7 +58,7 @@ pub(crate) struct Args {
 #[derive(Debug, Default, Serialize)]
 struct Report {
     ok: bool,
-    faults: Option<String>,
+    fault_source: Option<String>,
     userfaultfd: Option<&'static str>,
     mover: Option<String>,
     huge_pages: Option<String>,
@@ -125,7 +125,7 @@ impl Report {
                 huge_pages(report.huge_pages.as_deref(), None),
             ]),
         }
-        if device == Device::Cuda && report.faults.is_some() {
+        if device == Device::Cuda && report.fault_source.is_some() {
             let missing = |error| vec![Check::failed("gpu", "none can be used", &error)];
             report.checks.extend(gpu().unwrap_or_else(missing));
         }
@@ -136,7 +136,7 @@ impl Report {
     fn describe(&mut self, runtime: &Runtime) {
         let (addresses, restricted) = (runtime.addresses(), runtime.is_user_mode_only());
         let faults = internal::faults(runtime);
-        self.faults = Some(faults.to_string());
+        self.fault_source = Some(faults.to_string());
         self.userfaultfd = (faults == Faults::Userfaultfd).then_some(if restricted {
             "user-mode-only"
         } else {
@@ -207,7 +207,7 @@ fn userfaultfd(user_mode_only: bool) -> Check {
 }
 
 fn signals() -> Check {
-    let why = if machine::open_userfaultfd().is_ok() {
+    let why = if internal::open_userfaultfd().is_ok() {
         "as UVM_FAULTS asks"
     } else {
         "since userfaultfd is denied or missing"

@@ -54,6 +54,9 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     library.0.write_all(LIBRARY)?;
     let tally = Tally::in_file(&counts.0)?;
 
+    if args.device_memory.is_none() && env::var_os("UVM_DEVICE_MEMORY").is_some() {
+        internal::warn("UVM_DEVICE_MEMORY does not limit `uvm exec`: use --device-memory");
+    }
     let mut command = child::command(&args.command);
     // An outer `uvm exec` has preloaded the library already, and two would serve each other.
     if env::var_os(exec::TALLY).is_none() || env::var_os("LD_PRELOAD").is_none() {

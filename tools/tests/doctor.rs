@@ -91,7 +91,7 @@ fn restrictions_come_with_their_remedies() {
 #[test]
 fn signals_stand_in_for_a_blocked_userfaultfd() {
     let report = examine(&mut restricted(block_userfaultfd), true);
-    assert!(report["userfaultfd"].is_null() && report["faults"] == "signal", "{report:#}");
+    assert!(report["userfaultfd"].is_null() && report["fault_source"] == "signal", "{report:#}");
     expect(&report, "faults", "limited", "userfaultfd is denied");
     expect(&report, "migration", "ok", "intact");
 }

@@ -30,6 +30,18 @@ pub enum Advice {
     UnsetAccessedByHost,
 }
 
+impl Advice {
+    /// [`AccessedBy`](Self::AccessedBy) or [`AccessedByHost`](Self::AccessedByHost).
+    pub fn accessed_by(location: Location) -> Self {
+        location.device().map_or(Self::AccessedByHost, Self::AccessedBy)
+    }
+
+    /// The advice that withdraws [`accessed_by`](Self::accessed_by).
+    pub fn unset_accessed_by(location: Location) -> Self {
+        location.device().map_or(Self::UnsetAccessedByHost, Self::UnsetAccessedBy)
+    }
+}
+
 /// The locations that have a copy of a chunk. A chunk that was never touched has none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Residency(Locations);

@@ -22,6 +22,7 @@
 //! | run | The time during which a device's threads execute |
 //! | job | One call's work on chunks. It has a *leg* for each aim, and copies in *waves* |
 //! | window | The chunks that one fault brings |
+//! | lead | A window that is fetched in the background, in front of a scan |
 //! | head start | The moment after a fault in which nothing takes its chunks away again |
 //! | plain memory | What `uvm exec` serves for `cuMemAlloc`. Only the GPU reaches it: see [`plain`] |
 //! | pause | A time in which none of uvm's kernels runs on a GPU |
@@ -59,6 +60,7 @@ mod device;
 mod element;
 mod engine;
 mod error;
+mod frame;
 pub mod gang;
 mod journal;
 pub mod machine;
@@ -90,6 +92,7 @@ pub use sys::freeze::holding_writers;
 pub use sys::process::warn;
 pub use sys::segv::reclaim as reclaim_signal;
 pub use sys::thread::{ThreadId, forked, spawn};
+pub use sys::uffd::open_userfaultfd;
 
 /// The CUDA driver, for `uvm-runtime`'s launches.
 pub mod cuda {

@@ -38,11 +38,6 @@ pub fn huge_page_bytes() -> Option<usize> {
     Some(*totals.iter().next()?.extension.map.get("AnonHugePages")? as usize)
 }
 
-/// A userfaultfd of the caller's own, opened in a way that ordinary users are allowed to.
-pub fn open_userfaultfd() -> crate::Result<userfaultfd::Uffd> {
-    crate::sys::uffd::Userfault::open(true).map(crate::sys::uffd::Userfault::into_inner)
-}
-
 /// The most mappings that a process may have.
 pub fn max_map_count() -> Option<usize> {
     procfs::sys::vm::max_map_count().ok().map(|count| count as usize)

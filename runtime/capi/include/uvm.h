@@ -129,7 +129,7 @@
 // The most chunks that one fault may bring. 0 turns read-ahead off.
 #define UVM_SETTING_READ_AHEAD 9
 
-// 0 stops a thread device that is thrashing from reaching chunks in place.
+// 0 stops a device that is thrashing from reaching chunks in place.
 #define UVM_SETTING_THRASH_GUARD 10
 
 // One of the UVM_MOVER values. The default is the best that works.
@@ -150,7 +150,7 @@
 // How many bytes of managed addresses there are. The first runtime decides for all.
 #define UVM_SETTING_SPAN 16
 
-// Like FIFO, until it sees a loop larger than the pool. This is the default.
+// Follows whichever of several orders would have done best lately. This is the default.
 #define UVM_EVICTION_ADAPTIVE 0
 
 // Evicts the chunk that arrived first.
@@ -373,7 +373,9 @@ typedef struct {
     // The bytes of its chunks that a GPU has reached on the host, and that are still there for it.
     size_t bytes_in_place;
     // 1 if the host was advised to reach it in place.
-    uint64_t accessed_by_host;
+    int accessed_by_host;
+    // Zero.
+    int reserved;
 } uvm_range_info_t;
 
 // A set of locations.
@@ -740,8 +742,8 @@ uvm_status_t uvm_function_destroy(uvm_function_t function);
 // `shared_memory` bytes of dynamic shared memory. `params` must match the kernel's signature.
 // `options` and `event` may be NULL.
 //
-// The ranges in `options` are brought to the GPU first, and a touch from the host waits until the
-// kernel has ended. It fails, before it starts, if they exceed the pool or are held.
+// The ranges in `options` are brought to the GPU first, or reached on the host if they do not fit
+// or are held. A touch from the host waits until the kernel has ended.
 uvm_status_t uvm_launch_cuda(uvm_function_t function,
                              uvm_grid_t grid,
                              uvm_grid_t block,

@@ -103,8 +103,8 @@ pub extern "C" fn uvm_function_destroy(function: uvm_function_t) -> uvm_status_t
 /// `shared_memory` bytes of dynamic shared memory. `params` must match the kernel's signature.
 /// `options` and `event` may be NULL.
 ///
-/// The ranges in `options` are brought to the GPU first, and a touch from the host waits until the
-/// kernel has ended. It fails, before it starts, if they exceed the pool or are held.
+/// The ranges in `options` are brought to the GPU first, or reached on the host if they do not fit
+/// or are held. A touch from the host waits until the kernel has ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn uvm_launch_cuda(
     function: uvm_function_t,

@@ -97,7 +97,9 @@ pub struct uvm_range_info_t {
     /// The bytes of its chunks that a GPU has reached on the host, and that are still there for it.
     pub bytes_in_place: usize,
     /// 1 if the host was advised to reach it in place.
-    pub accessed_by_host: u64,
+    pub accessed_by_host: c_int,
+    /// Zero.
+    pub reserved: c_int,
 }
 
 impl Growing for uvm_range_info_t {
@@ -167,22 +169,14 @@ pub extern "C" fn uvm_advise(
     advice: u32,
     location: uvm_location_t,
 ) -> uvm_status_t {
-    let accessor = |by_device: fn(usize) -> Advice, by_host| {
-        location.resolve().map(|location| match location {
-            Location::Device(device) => by_device(device),
-            _ => by_host,
-        })
-    };
     call(|| {
         let advice = match advice {
             UVM_ADVICE_READ_MOSTLY => Advice::ReadMostly,
             UVM_ADVICE_UNSET_READ_MOSTLY => Advice::UnsetReadMostly,
             UVM_ADVICE_PREFERRED_LOCATION => Advice::PreferredLocation(location.resolve()?),
             UVM_ADVICE_UNSET_PREFERRED_LOCATION => Advice::UnsetPreferredLocation,
-            UVM_ADVICE_ACCESSED_BY => accessor(Advice::AccessedBy, Advice::AccessedByHost)?,
-            UVM_ADVICE_UNSET_ACCESSED_BY => {
-                accessor(Advice::UnsetAccessedBy, Advice::UnsetAccessedByHost)?
-            }
+            UVM_ADVICE_ACCESSED_BY => Advice::accessed_by(location.resolve()?),
+            UVM_ADVICE_UNSET_ACCESSED_BY => Advice::unset_accessed_by(location.resolve()?),
             _ => fail!(InvalidValue, "{advice} is not a UVM_ADVICE value"),
         };
         get(runtime)?.advise(range(start, bytes)?, advice)
@@ -211,6 +205,7 @@ pub unsafe extern "C" fn uvm_query(
             force_host: known.force_host.into(),
             bytes_in_place: known.bytes_in_place,
             accessed_by_host: known.accessed_by_host.into(),
+            reserved: 0,
         })
     })
 }

@@ -35,7 +35,7 @@ pub const UVM_SETTING_CHECK: u32 = 7;
 pub const UVM_SETTING_EVICTION: u32 = 8;
 /// The most chunks that one fault may bring. 0 turns read-ahead off.
 pub const UVM_SETTING_READ_AHEAD: u32 = 9;
-/// 0 stops a thread device that is thrashing from reaching chunks in place.
+/// 0 stops a device that is thrashing from reaching chunks in place.
 pub const UVM_SETTING_THRASH_GUARD: u32 = 10;
 /// One of the UVM_MOVER values. The default is the best that works.
 pub const UVM_SETTING_MOVER: u32 = 11;
@@ -50,7 +50,7 @@ pub const UVM_SETTING_BASE: u32 = 15;
 /// How many bytes of managed addresses there are. The first runtime decides for all.
 pub const UVM_SETTING_SPAN: u32 = 16;
 
-/// Like FIFO, until it sees a loop larger than the pool. This is the default.
+/// Follows whichever of several orders would have done best lately. This is the default.
 pub const UVM_EVICTION_ADAPTIVE: usize = 0;
 /// Evicts the chunk that arrived first.
 pub const UVM_EVICTION_FIFO: usize = 1;

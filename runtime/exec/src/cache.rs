@@ -5,7 +5,7 @@ use std::thread::{self, ThreadId};
 
 use uvm_runtime::internal::cuda::{Marker, sys as cu};
 
-use crate::calls::{PER_THREAD_STREAM, Status};
+use crate::driver::{PER_THREAD_STREAM, Status};
 
 /// Tells one stream from every other, which its handle does not.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,7 +13,7 @@ use parking_lot::{Mutex, RwLock};
 use uvm_runtime::internal::cuda::{Context, sys as cu};
 use uvm_runtime::internal::spawn;
 
-use crate::calls::Status;
+use crate::driver::Status;
 
 /// How long to wait for the GPU. Its work may be waiting for the thread that closes the gate.
 const PATIENCE: Duration = Duration::from_secs(2);

@@ -6,8 +6,10 @@
 //! | [`calls`] | The driver's calls that are replaced, and what each does |
 //! | [`server`] | The runtime, started by the first allocation, and the program's allocations |
 //! | [`gate`] | Stopping all work on the GPU, so that plain memory can change sides |
-//! | [`managed`] | Lending managed memory to the work that the program queues |
+//! | [`managed`] | Managed memory: moving it, and what its loans must wait for |
+//! | [`lending`] | Lending managed memory to the work that the program queues |
 //! | [`cache`] | Stream-ordered allocations that have been freed |
+//! | [`driver`] | The driver's statuses and special handles |
 //! | [`python`] | The line of a Python program that an allocation comes from |
 //!
 //! # Safety
@@ -20,13 +22,15 @@
 
 mod cache;
 mod calls;
+mod driver;
 mod gate;
 mod interpose;
+mod lending;
 mod managed;
 mod python;
 mod server;
 
-/// Programs can look this symbol up to learn that they run under `uvm exec`.
+/// Tests look this symbol up to learn that they run under `uvm exec`. It is not a stable interface.
 #[unsafe(no_mangle)]
 pub extern "C" fn uvm_exec_version() -> u32 {
     1

@@ -9,6 +9,7 @@ mod ledger;
 mod loan;
 mod memory;
 mod offload;
+mod place;
 mod runtime;
 mod stream;
 

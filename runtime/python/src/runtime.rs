@@ -7,26 +7,13 @@ use std::path::PathBuf;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use uvm_runtime::internal::{self, Faults, fail};
-use uvm_runtime::{Access, Advice, BufferFlags, Builder, CudaDevice, Location, ThreadDevice};
+use uvm_runtime::{Access, Advice, BufferFlags, Builder, CudaDevice, ThreadDevice};
 
 use crate::loan::Loan;
 use crate::memory::{Hold, Memory};
+use crate::place::{Place, location, place};
 use crate::stream::Stream;
 use crate::{call, named, traced};
-
-/// A location as it crosses to and from Python: a device's number, or -1 for the host.
-pub(crate) type Place = isize;
-
-pub(crate) fn location(place: Place) -> Location {
-    place.try_into().map_or(Location::Host, Location::Device)
-}
-
-fn place(location: Location) -> Place {
-    match location {
-        Location::Device(device) => device.cast_signed(),
-        _ => -1,
-    }
-}
 
 fn access(writable: bool) -> Access {
     if writable { Access::Write } else { Access::Read }
@@ -119,10 +106,8 @@ impl Runtime {
                 ("UNSET_READ_MOSTLY", None) => Advice::UnsetReadMostly,
                 ("PREFERRED_LOCATION", Some(location)) => Advice::PreferredLocation(location),
                 ("UNSET_PREFERRED_LOCATION", None) => Advice::UnsetPreferredLocation,
-                ("ACCESSED_BY", Some(Location::Device(id))) => Advice::AccessedBy(id),
-                ("UNSET_ACCESSED_BY", Some(Location::Device(id))) => Advice::UnsetAccessedBy(id),
-                ("ACCESSED_BY", Some(Location::Host)) => Advice::AccessedByHost,
-                ("UNSET_ACCESSED_BY", Some(Location::Host)) => Advice::UnsetAccessedByHost,
+                ("ACCESSED_BY", Some(location)) => Advice::accessed_by(location),
+                ("UNSET_ACCESSED_BY", Some(location)) => Advice::unset_accessed_by(location),
                 (_, Some(location)) => {
                     fail!(InvalidValue, "advise: {advice} cannot name {location}")
                 }

@@ -10,7 +10,7 @@ use pyo3::prelude::*;
 use uvm_runtime::{Batch, internal};
 
 use crate::memory::Memory;
-use crate::runtime::{Place, location};
+use crate::place::{Place, location};
 use crate::{call, traced};
 
 #[pyclass(frozen, module = "uvm._native")]

@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
-
 from models import moved, offloaded_and_plain
 
 from uvm import MIB
@@ -130,7 +129,8 @@ def test_an_encoder_decoder_generates_the_same_tokens(device):
 
 
 def test_the_benchmark_runs(device):
-    benchmark = Path(__file__).parents[1] / "benches" / "offload.py"
+    places = (folder / "benches" / "offload.py" for folder in Path(__file__).parents)
+    benchmark = next(filter(Path.exists, places))
     options = "--layers 3 --width 512 --vocabulary 512 --longest 4 --passes 1 --peers"
     command = [sys.executable, benchmark, "--device", device, *options.split()]
     lines = subprocess.check_output(command, text=True).splitlines()

@@ -37,6 +37,7 @@ mod heap;
 mod lock;
 mod outcome;
 mod rma;
+mod signal;
 mod team;
 mod typed;
 mod wait;

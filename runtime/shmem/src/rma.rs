@@ -7,16 +7,11 @@ use std::ffi::c_int;
 
 use bytemuck::Pod;
 use uvm_runtime::Result;
-use uvm_runtime::internal::fail;
+use uvm_team::Context;
 use uvm_team::raw::{self, Blocks};
-use uvm_team::{Context, Update};
 
 use crate::arguments::{dense, natural, strided};
-use crate::atomic;
 use crate::outcome::or_abort;
-
-const SIGNAL_SET: c_int = 0;
-const SIGNAL_ADD: c_int = 1;
 
 /// Which elements a copy takes, and where it puts them.
 #[derive(Clone, Copy)]
@@ -114,31 +109,6 @@ pub(crate) unsafe fn get_one<T: Pod>(context: Context, source: *const T, pe: c_i
     // SAFETY: the destination is `value`, and the caller answers for the rest.
     let outcome = unsafe { copy((false, context), &mut value, source, Shape::Dense(1), pe) };
     outcome.map(|()| value).map_err(|error| error.context("get"))
-}
-
-/// # Safety
-///
-/// The crate's contract.
-#[inline(never)]
-pub(crate) unsafe fn put_signal<T>(
-    context: Context,
-    dest: *mut T,
-    source: *const T,
-    len: usize,
-    (signal, value, op): (*mut u64, u64, c_int),
-    pe: c_int,
-) -> Result<()> {
-    let update = match op {
-        SIGNAL_SET => Update::Set(value),
-        SIGNAL_ADD => Update::Add(value),
-        _ => fail!(InvalidValue, "put_signal: sig_op is {op}, and not a SHMEM_SIGNAL constant"),
-    };
-    // SAFETY: passed on to the caller.
-    unsafe {
-        put(context, dest, source, Shape::Dense(len), pe)?;
-        // An update follows the earlier puts to its PE.
-        atomic::update(context, signal, update, pe).map_err(|error| error.context("put_signal"))
-    }
 }
 
 fn quiet(context: Context) {

@@ -17,6 +17,7 @@ use crate::collective::{self, Gather, Scan};
 use crate::fold::{self, Complex, LongDouble};
 use crate::outcome::{or_abort, status_on};
 use crate::rma::{self, Shape};
+use crate::signal;
 use crate::wait::Patience::{Test, WaitUntil};
 use crate::wait::{self, Against};
 

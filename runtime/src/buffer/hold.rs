@@ -4,7 +4,7 @@ use std::ops::{Deref, DerefMut, Range};
 
 use uvm::Piece;
 
-use crate::{MIB, Region, Result, Runtime, kernel};
+use crate::{MIB, Region, Result, Runtime, worker};
 
 /// Keeps a range mapped on the host, writable and as the only copy, until it is dropped.
 ///
@@ -20,7 +20,7 @@ pub struct Hold {
 impl Hold {
     #[track_caller]
     pub(crate) fn new(piece: Option<&Piece>) -> Result<Self> {
-        kernel::refuse_inside("hold")?;
+        worker::refuse_inside("hold")?;
         let Some(piece) = piece else { return Ok(Self { _hold: None }) };
         Ok(Self { _hold: Some(piece.hold()?) })
     }

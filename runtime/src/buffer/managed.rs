@@ -12,7 +12,7 @@ use uvm::{Piece, ThreadId};
 
 use super::{Element, Held, Hold, hold_in_pieces, indices, size_of_elements};
 use crate::registry::OwnedAllocation;
-use crate::{Error, Region, Result, Runtime, kernel};
+use crate::{Error, Region, Result, Runtime, worker};
 
 /// A slice in managed memory. Its chunks migrate to whichever side touches them.
 ///
@@ -59,7 +59,7 @@ impl Runtime {
     ) -> Result<Managed<T>> {
         let mut buffer = self.zeroed(len)?;
         // Populating it in one job is faster than by faults, and running out is then an error.
-        if !kernel::is_running_here() {
+        if !worker::is_running_here() {
             drop(buffer.hold(..)?);
         }
         for (index, element) in buffer.iter_mut().enumerate() {
@@ -149,7 +149,7 @@ impl<T: Element> Managed<T> {
     ///
     /// Fails if `range` is out of bounds, inside a kernel, and if one of the chunks is held.
     pub fn discard(&mut self, range: impl RangeBounds<usize>) -> Result<()> {
-        kernel::refuse_inside("discard")?;
+        worker::refuse_inside("discard")?;
         let range = indices(range, self.len)?;
         let Some(owned) = self.owned.as_ref().filter(|_| !range.is_empty()) else { return Ok(()) };
         let mut addresses = self.addresses(range.clone());

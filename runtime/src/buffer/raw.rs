@@ -107,7 +107,7 @@ impl Runtime {
 
         if copies {
             let freed = |error| crate::ErrorKind::InvalidHostPointer.error(error);
-            crate::internal::check_not_freed(host.addr()).map_err(freed)?;
+            crate::runtime::check_not_freed(host.addr()).map_err(freed)?;
         }
         let engine = &self.shared.engine;
         let allocation = if uses {

@@ -1,16 +1,22 @@
 //! What the bindings and the `uvm` command need beyond the stable interface. It may change in any
 //! release.
 //!
-//! They do not depend on the engine's crate, so this list is all that they know of it.
+//! They do not depend on the engine's crate, so they know it only through this list and the hidden
+//! modules `trace` and `team::job`.
 
 pub mod exec;
+mod tally;
 
 use std::time::Duration;
 
-pub use uvm::{Bytes, Faults, copy, cuda, fail, gang, machine, reclaim_signal, spawn, trace, warn};
+pub use uvm::{
+    Bytes, Faults, copy, cuda, fail, gang, machine, open_userfaultfd, reclaim_signal, spawn, trace,
+    warn,
+};
 
 use crate::cuda::Reach;
 pub use crate::cuda::foreign::{launch_on, order_streams};
+pub use crate::runtime::check_not_freed;
 use crate::{Builder, Device, DeviceKind, Event, Result, Runtime};
 
 /// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
@@ -20,7 +26,7 @@ pub fn check_process() -> Result<()> {
 
 /// Fails inside a kernel, where the call `name` may not block.
 pub fn may_block(name: &str) -> Result<()> {
-    crate::kernel::refuse_inside(name)
+    crate::worker::refuse_inside(name)
 }
 
 /// Sleeps until `event` has ended, for `timeout` at most, and says whether it has.
@@ -41,16 +47,6 @@ pub fn faults(runtime: &Runtime) -> Faults {
 /// As [`uvm::Engine::resize`]. [`Device::capacity`] does not change.
 pub fn resize(device: &Device, bytes: usize) -> Result<bool> {
     device.runtime().shared.engine.resize(device.index(), bytes)
-}
-
-/// Fails if `address` is one of uvm's, and nothing is allocated there.
-#[inline]
-pub fn check_not_freed(address: usize) -> Result<()> {
-    let is_freed = || !Runtime::is_allocated(address) && uvm::is_managed_or_free(address);
-    if uvm::is_in_space(address) && check_process().is_ok() && is_freed() {
-        fail!(InvalidValue, "{address:#x} is not in a live allocation of any runtime");
-    }
-    Ok(())
 }
 
 /// Waits for all the work that is queued on the GPU whose kernels can use the memory at `address`.

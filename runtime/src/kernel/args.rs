@@ -114,6 +114,11 @@ pub trait Args<'scope>: Bind<'scope> {}
 
 impl<'scope, A: Bind<'scope>> Args<'scope> for A {}
 
+/// The [`Args`] that a command reads as one `&[T]`.
+pub trait Readable<'scope, T>: Args<'scope, View = Shared<T>> {}
+
+impl<'scope, T, A: Args<'scope, View = Shared<T>>> Readable<'scope, T> for A {}
+
 pub(super) mod sealed {
     #![allow(missing_debug_implementations, reason = "programs cannot name these")]
 

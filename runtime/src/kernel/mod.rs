@@ -8,15 +8,14 @@ mod launch;
 mod scope;
 
 use std::any::Any;
-use std::cell::Cell;
 use std::panic::{self, AssertUnwindSafe};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
 
 use uvm::gang::Priority;
-use uvm::{Engine, Run, Span, fail};
+use uvm::{Run, Span, fail};
 
-pub use args::{Args, Atomics, Lent, Reads, Tiles};
+pub use args::{Args, Atomics, Lent, Readable, Reads, Tiles};
 pub(crate) use control::Control;
 pub use control::{Group, Termination};
 pub use launch::{Grid, Launch};
@@ -24,30 +23,6 @@ pub use scope::Scope;
 
 use crate::stream::{Uses, Work};
 use crate::{Device, Error, ErrorKind, Event, MIB, Result, Status, Stream};
-
-thread_local! {
-    static IS_WORKER: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Makes the calling thread one of a device's workers. It counts as the host again once the result
-/// is dropped.
-pub(crate) fn become_worker(engine: &Arc<Engine>, device: usize) -> impl Drop + use<> {
-    IS_WORKER.set(true);
-    engine.enlist(device)
-}
-
-/// Whether the calling thread runs commands, so that what it waits for might be waiting for it.
-pub(crate) fn is_running_here() -> bool {
-    IS_WORKER.get()
-}
-
-/// Refuses the blocking call `name` inside a kernel.
-pub(crate) fn refuse_inside(name: &str) -> Result<()> {
-    if is_running_here() {
-        fail!(InvalidOperation, "{name} blocks, so it cannot be called inside a kernel");
-    }
-    Ok(())
-}
 
 /// The error for a panic of `who`.
 pub(crate) fn panicked(who: &str, payload: Box<dyn Any + Send>) -> Error {

@@ -12,8 +12,9 @@ use uvm::{Engine, fail};
 
 use super::args::Brand;
 use super::args::sealed::{Binding, Shared, View};
-use super::{Args, Body, Group, Launch, Lent, refuse_inside};
+use super::{Args, Body, Group, Launch, Lent, Readable};
 use crate::stream::{Uses, Work};
+use crate::worker::refuse_inside;
 use crate::{Batch, Element, ErrorKind, Event, Location, Region, Result, Status, Stream};
 
 /// Queues commands that borrow from outside [`Stream::scope`].
@@ -159,7 +160,7 @@ impl<'scope> Scope<'scope, '_> {
     pub fn copy<T: Element + Copy>(
         &self,
         to: &mut Lent<'scope, T>,
-        from: impl Args<'scope, View = Shared<T>>,
+        from: impl Readable<'scope, T>,
     ) -> Event {
         self.note(match from.bind(&mut Binding::default()) {
             // SAFETY: both slices are borrowed for the scope, and only its commands reach `to`.

@@ -8,8 +8,8 @@ use parking_lot::{Condvar, Mutex};
 use uvm::fail;
 use uvm::gang::{HAND_OFF, spin_until};
 
-use crate::kernel::{self, Control};
-use crate::{Error, ErrorKind, Result};
+use crate::kernel::Control;
+use crate::{Error, ErrorKind, Result, worker};
 
 /// How long a thread polls for a GPU's work before it sleeps. Polling takes no core from that work,
 /// and waking from sleep would be a large part of a short kernel's time.
@@ -124,7 +124,7 @@ impl Event {
     ///
     /// Returns the command's failure. Refused inside a kernel.
     pub fn wait(&self) -> Result<()> {
-        kernel::refuse_inside("wait")?;
+        worker::refuse_inside("wait")?;
         self.wait_anywhere()
     }
 

@@ -20,7 +20,7 @@ pub(crate) use uses::Uses;
 use uvm::ThreadId;
 
 use crate::cuda::GpuStream;
-use crate::{Batch, Device, Location, Region, Result, Runtime, kernel};
+use crate::{Batch, Device, Location, Region, Result, Runtime, worker};
 
 /// A queue of commands for one device. Calls return at once, with an [`Event`].
 ///
@@ -165,7 +165,7 @@ impl Stream {
     /// Returns the first failure since the last call, after which the stream works again. Refused
     /// inside a kernel.
     pub fn synchronize(&self) -> Result<()> {
-        kernel::refuse_inside("synchronize")?;
+        worker::refuse_inside("synchronize")?;
         self.queue.synchronize().wait()
     }
 
@@ -181,7 +181,7 @@ impl Drop for Stream {
             return std::mem::forget(self.thread.take());
         }
         self.queue.close();
-        if let Some(thread) = self.thread.take().filter(|_| !kernel::is_running_here()) {
+        if let Some(thread) = self.thread.take().filter(|_| !worker::is_running_here()) {
             // The thread catches the panics of whatever it runs.
             _ = thread.join();
         }

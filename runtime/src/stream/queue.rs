@@ -19,7 +19,7 @@ use super::uses::{LastUsers, Uses};
 use super::{Event, Roster, Status};
 use crate::cuda::{GpuKernel, Leader};
 use crate::kernel::{self, ThreadKernel};
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Device, Error, ErrorKind, Result, worker};
 
 /// The most GPU kernels of one stream that the driver has at once.
 const CONVOY: usize = 64;
@@ -228,7 +228,7 @@ impl Queue {
     /// Runs commands until the queue is closed and empty. If a failure is still unreported then,
     /// it is passed to `leave_failure` before any other thread can see that the queue has drained.
     pub(crate) fn serve(&self, device: &Device, leave_failure: impl Fn(Error)) {
-        let _worker = kernel::become_worker(&device.runtime().shared.engine, device.index());
+        let _worker = worker::become_worker(&device.runtime().shared.engine, device.index());
         let mut server = Server { device, failure: None, run: None };
         while let Some((event, work)) = self.next(&leave_failure) {
             event.advance(Status::Submitted);

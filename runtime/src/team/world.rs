@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use bytemuck::Pod;
 
 use super::Symmetric;
-use crate::{Result, kernel};
+use crate::{Result, worker};
 
 /// This process as one of the PEs.
 #[derive(Clone, Copy)]
@@ -21,7 +21,7 @@ impl World {
     /// Fails if a setting is wrong on any PE, if the PEs have no free addresses in common for the
     /// heap, inside a kernel, and after the last `finalize`. A call that fails needs no `finalize`.
     pub fn init() -> Result<Self> {
-        uvm_team::World::init(kernel::refuse_inside).map(Self)
+        uvm_team::World::init(worker::refuse_inside).map(Self)
     }
 
     /// The world that this process has joined.

@@ -16,7 +16,7 @@ use uvm::{ErrorKind, Result, fail};
 
 use crate::descriptor::Descriptor;
 use crate::segment::{MAX_PLACES, Segment, unavailable};
-use crate::streams;
+use crate::stdio;
 
 /// The most PEs that a job can have.
 pub const MAX_PES: usize = MAX_PLACES;
@@ -183,7 +183,7 @@ fn watch(mut lifeline: uvm::Kept, segment: &Segment, pe: usize) {
     });
     if standings[pe] == Standing::Joined {
         if ending.is_some() {
-            streams::flush();
+            stdio::flush();
         }
         // SAFETY: this runs none of the program's code, so its other threads do not matter.
         unsafe { libc::_exit(ending.unwrap_or(1)) };

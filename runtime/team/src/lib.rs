@@ -43,7 +43,7 @@ mod segment;
 mod settings;
 mod split;
 mod startup;
-mod streams;
+mod stdio;
 mod table;
 mod update;
 mod world;

@@ -15,7 +15,7 @@ use crate::globals::Globals;
 use crate::job::Standing;
 use crate::meeting::Meeting;
 use crate::table::{Group, MAX_TEAMS, Table};
-use crate::{Team, startup, streams};
+use crate::{Team, startup, stdio};
 
 /// This process as one of the PEs.
 #[derive(Clone, Copy)]
@@ -151,7 +151,7 @@ impl World {
         if !uvm::forked() {
             // First, so that the job ends even if the rest cannot.
             self.fabric().record(Standing::Ending(status as u8));
-            streams::flush();
+            stdio::flush();
             if let Some(network) = &self.fabric().network {
                 // `uvm run` says this itself. Open MPI's own notice is sometimes lost.
                 if status != 0 {

@@ -95,7 +95,7 @@ pub(crate) mod cuda {
 pub(crate) mod kernel {
     use std::any::Any;
 
-    use super::{Device, Engine, Event, Result, Run};
+    use super::{Device, Event, Result, Run};
 
     pub(crate) struct Launch;
 
@@ -139,14 +139,18 @@ pub(crate) mod kernel {
         pub(crate) fn cancel(&self) {}
     }
 
+    /// A panic is one of loom's findings, so it goes on.
+    pub(crate) fn panicked(_who: &str, payload: Box<dyn Any + Send>) -> crate::Error {
+        std::panic::resume_unwind(payload)
+    }
+}
+
+pub(crate) mod worker {
+    use super::{Engine, Result};
+
     pub(crate) fn become_worker(_: &Engine, _device: usize) -> impl Sized {}
 
     pub(crate) fn refuse_inside(_call: &str) -> Result<()> {
         Ok(())
-    }
-
-    /// A panic is one of loom's findings, so it goes on.
-    pub(crate) fn panicked(_who: &str, payload: Box<dyn Any + Send>) -> crate::Error {
-        std::panic::resume_unwind(payload)
     }
 }

@@ -11,7 +11,7 @@ use uvm_runtime::internal::cuda::{Context, Stream as CudaStream, sys as cu};
 use uvm_runtime::{Device, Event, Launch, Location, Stream};
 
 use super::data::{Data, WORDS, pattern};
-use super::in_place::Reading;
+use super::reading::Reading;
 use super::rig::{Baseline, LAUNCHES, Rig};
 use super::row::time;
 

@@ -10,6 +10,7 @@ mod in_place;
 mod kernels;
 mod migration;
 mod patterns;
+mod reading;
 mod rig;
 mod row;
 mod scale;

@@ -16,7 +16,7 @@ use super::data::WORDS;
 pub(super) fn fault_in(source: &[u64]) -> Result<Duration> {
     let mut region = MmapMut::map_anon(size_of_val(source))?;
     let (start, chunks) = (region.as_mut_ptr().expose_provenance(), source.len() / WORDS);
-    let uffd = internal::machine::open_userfaultfd()?;
+    let uffd = internal::open_userfaultfd()?;
     uffd.register(region.as_mut_ptr().cast(), region.len())?;
     let words: &[u64] = bytemuck::cast_slice(&region);
 

@@ -97,7 +97,8 @@ impl Demand {
             QUARTERS.map(|it| (capacity / CHUNK * it / 4).saturating_mul(CHUNK)).to_vec();
         capacities.retain(|&capacity| is_known && capacity > 0);
         capacities.dedup();
-        let point = |capacity| Point { capacity, least_bytes: self.least(&self.named, capacity) };
+        let point =
+            |capacity| Point { capacity, least_bytes_to_device: self.least(&self.named, capacity) };
         capacities.into_iter().map(point).collect()
     }
 

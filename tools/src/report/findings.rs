@@ -73,7 +73,7 @@ impl Case<'_> {
                 source: self.source(tally),
                 evidence,
                 advice,
-                edit: self.line_to_edit(waste, tally),
+                line_to_edit: self.line_to_edit(waste, tally),
                 process: 0,
             })
         };

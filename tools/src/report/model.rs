@@ -59,7 +59,7 @@ pub(super) struct Headroom {
     pub(super) capacity: u64,
     pub(super) bytes_to_device: u64,
     /// No policy could have brought in less.
-    pub(super) least_bytes: u64,
+    pub(super) least_bytes_to_device: u64,
     /// Empty unless every launch names its ranges.
     pub(super) curve: Vec<Point>,
 }
@@ -67,7 +67,7 @@ pub(super) struct Headroom {
 #[derive(Debug, Serialize)]
 pub(super) struct Point {
     pub(super) capacity: u64,
-    pub(super) least_bytes: u64,
+    pub(super) least_bytes_to_device: u64,
 }
 
 /// As [`uvm_runtime::Counters`], over all the runtimes.
@@ -149,7 +149,7 @@ pub(super) struct Finding {
     pub(super) evidence: String,
     pub(super) advice: String,
     /// The source line at which to follow the advice.
-    pub(super) edit: Option<String>,
+    pub(super) line_to_edit: Option<String>,
     /// The place in [`Report::processes`] of the one that lost most.
     pub(super) process: usize,
 }

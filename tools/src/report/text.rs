@@ -173,8 +173,13 @@ pub(super) fn who(report: &Report) -> String {
 /// For each device that data came to, how much less better eviction could have brought.
 pub(super) fn headroom(report: &Report) -> impl Iterator<Item = String> {
     report.headroom.iter().map(|it| {
-        let Headroom { process, ref device, bytes_to_device: brought, least_bytes: least, .. } =
-            *it;
+        let Headroom {
+            process,
+            ref device,
+            bytes_to_device: brought,
+            least_bytes_to_device: least,
+            ..
+        } = *it;
         let of = match report.processes.len() {
             1 => String::new(),
             _ => format!(" of process {}", report.processes[process].pid),
@@ -189,11 +194,12 @@ pub(super) fn headroom(report: &Report) -> impl Iterator<Item = String> {
             ),
         };
         let point = it.curve.iter().rfind(|point| point.capacity <= it.capacity);
-        let named =
-            point.filter(|point| (least + 1..=brought).contains(&point.least_bytes)).map(|point| {
+        let named = point
+            .filter(|point| (least + 1..=brought).contains(&point.least_bytes_to_device))
+            .map(|point| {
                 format!(
                     " If each launch touches all that it names, the least is {}.",
-                    size(point.least_bytes)
+                    size(point.least_bytes_to_device)
                 )
             });
         format!("{} came to {device}{of}. {verdict}{}", size(brought), named.unwrap_or_default())
@@ -214,7 +220,7 @@ pub(super) fn full(report: &Report, out: &mut impl Write) -> io::Result<()> {
     for (index, finding) in findings.iter().take(SHOWN).enumerate() {
         writeln!(out, "{:>3}. {}", index + 1, headline(finding))?;
         paragraph(&finding.evidence, out)?;
-        let at = finding.edit.as_ref().map(|line| format!(" The line to edit is {line}."));
+        let at = finding.line_to_edit.as_ref().map(|line| format!(" The line to edit is {line}."));
         paragraph(&format!("Fix: {}{}", finding.advice, at.unwrap_or_default()), out)?;
     }
     more(findings.len().saturating_sub(SHOWN), out)?;

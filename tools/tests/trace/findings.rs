@@ -64,7 +64,10 @@ fn ping_pong_goes_with_a_force_host_buffer() {
     };
     let before = Run::of(device(4), |rt| take_turns(rt, &mut named(rt, "flag", 1)));
     assert!(before.advice("ping-pong", "flag", 10).contains("`rt.host_buffer(len)`"));
-    assert!(before.findings[0]["edit"].as_str().unwrap().contains("main.rs:"), "the allocation");
+    assert!(
+        before.findings[0]["line_to_edit"].as_str().unwrap().contains("main.rs:"),
+        "the allocation"
+    );
     let after = Run::of(device(4), |rt| take_turns(rt, &mut rt.host_buffer(WORDS).unwrap()));
     assert_eq!((before.counters.faults, after.clean().faults), (12, 0));
 }

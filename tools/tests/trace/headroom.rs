@@ -11,9 +11,10 @@ fn headroom(program: impl FnOnce(&Runtime)) -> Value {
     let (trace, _) = Trace::of(device(4).eviction(Eviction::Fifo), program);
     let device = trace.json()["headroom"][0].take();
     let chunks = |bytes: &Value| bytes.as_u64().unwrap() / CHUNK_SIZE as u64;
-    let point = |point: &Value| [chunks(&point["capacity"]), chunks(&point["least_bytes"])];
+    let point =
+        |point: &Value| [chunks(&point["capacity"]), chunks(&point["least_bytes_to_device"])];
     let curve: Vec<_> = items(&device["curve"]).iter().map(point).collect();
-    json!([chunks(&device["bytes_to_device"]), chunks(&device["least_bytes"]), curve])
+    json!([chunks(&device["bytes_to_device"]), chunks(&device["least_bytes_to_device"]), curve])
 }
 
 #[test]

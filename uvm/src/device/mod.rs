@@ -8,11 +8,11 @@ pub(crate) mod frames;
 pub(crate) mod lanes;
 
 use std::fmt::{self, Debug};
-use std::num::NonZeroU32;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub(crate) use crate::frame::Frame;
 use crate::gang::Priority;
 use crate::pages::{PageTable, Placed};
 use crate::space::SliceGuard;
@@ -65,25 +65,6 @@ pub(crate) fn capacity_in_chunks(bytes: usize) -> Result<usize> {
         fail!(InvalidValue, "a device needs at least 2 MiB of memory, not {}", Bytes(bytes));
     }
     Ok(bytes / CHUNK_SIZE)
-}
-
-/// A frame, known by the address at which its pool copies to and from it: its home.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Frame(NonZeroU32);
-
-impl Frame {
-    pub(crate) fn at(home: Chunk) -> Self {
-        let number = u32::try_from(home.address() / CHUNK_SIZE).ok().and_then(NonZeroU32::new);
-        Self(number.expect("frames lie between 2 MiB and 8 PiB"))
-    }
-
-    pub(crate) fn home(self) -> Chunk {
-        Chunk::containing(self.0.get() as usize * CHUNK_SIZE)
-    }
-
-    pub(crate) fn pointer(self) -> *mut u8 {
-        std::ptr::with_exposed_provenance_mut(self.home().address())
-    }
 }
 
 /// A frame that was just taken from its pool.

@@ -86,7 +86,8 @@ impl Engine {
         self.check_location(device)?;
         pieces.iter().try_for_each(|(piece, _)| piece.check_owner(self))?;
         let _traced = self.tracer().begin(self.tracer().caller(), |request, thread, site| {
-            let ranges = pieces.iter().map(Use::of).collect();
+            let ranges = pieces.iter().map(|(piece, access)| (piece.addresses(), *access));
+            let ranges = ranges.map(|(it, access)| Use::new(it.start, it.len(), access)).collect();
             Event::Loan { request, thread, site, device: device.into(), ranges }
         });
         let (thread, kept) = match borrower {

@@ -8,7 +8,7 @@
 use parking_lot::Mutex;
 use rangemap::RangeMap;
 
-use crate::sys::{memory, reserve};
+use crate::sys::{memory, spare};
 use crate::{Chunk, Span, machine};
 
 /// The most mappings that one move adds: it can split one in three.
@@ -56,7 +56,7 @@ impl Allowance {
             let (mappings, limit) = counted.unwrap_or((0, machine::USUAL_MAX_MAP_COUNT));
             let verdict = Verdict::for_count(mappings, limit);
             if !verdict.short {
-                reserve::fill();
+                spare::fill();
             }
             verdict
         })

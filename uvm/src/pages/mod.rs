@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub use self::mover::Mover;
-use crate::device::Frame;
+use crate::frame::Frame;
 use crate::gang::Gang;
 use crate::sys::{self, Errno};
 use crate::{Access, Chunk, Error, Result, Span, ThreadId, fail};

@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 
-use crate::device::Frame;
+use crate::frame::Frame;
 use crate::sys::Errno;
 use crate::sys::memory::Segment;
 

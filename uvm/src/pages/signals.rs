@@ -16,12 +16,12 @@ use parking_lot::Mutex;
 use super::mappings::Homes;
 use super::mover::Stuck;
 use super::{Fault, FaultSource, Faults, Mover, PageTable, Placed, Refusal, Shared};
-use crate::device::Frame;
+use crate::frame::Frame;
 use crate::gang::Gang;
 use crate::sys::futex::Bell;
 use crate::sys::segv::{self, Touch};
 use crate::sys::thread::{die, forked};
-use crate::sys::{Errno, memory, reserve};
+use crate::sys::{Errno, memory, spare};
 use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, ThreadId, fail};
 
 /// The number of bells. Chunks that share one wake each other's threads, which then fault again.
@@ -107,7 +107,7 @@ pub(super) struct Source(&'static Mailbox);
 impl Source {
     /// It serves `space`, which is the only one that the process will have.
     pub(super) fn open(space: Span) -> Self {
-        reserve::fill();
+        spare::fill();
         Self(MAILBOX.get_or_init(|| Mailbox {
             space,
             watched: iter::repeat_with(AtomicU64::default).take(space.len().div_ceil(64)).collect(),
@@ -185,7 +185,7 @@ struct Table {
 /// Changes the access to `span`, with mappings from the reserve if the process has no others.
 fn allow(span: Span, access: Option<Access>) -> Result<(), Errno> {
     // SAFETY: a touch of a chunk that this forbids is served, and nothing else touches a home.
-    reserve::spend_on(|| unsafe { memory::allow(span, access) })
+    spare::spend_on(|| unsafe { memory::allow(span, access) })
 }
 
 /// Undoes a change of access, or aborts.
@@ -345,7 +345,7 @@ impl PageTable for Table {
     unsafe fn abandon(&self, Placed { chunk, .. }: Placed) {
         self.protected.lock().remove(&chunk);
         // SAFETY: the caller owns the chunk, and has given up its contents.
-        if let Err(errno) = reserve::spend_on(|| unsafe { memory::reset(chunk.into()) }) {
+        if let Err(errno) = spare::spend_on(|| unsafe { memory::reset(chunk.into()) }) {
             die(crate::sys::explain(format_args!("freeing the pages of {chunk:?}"), errno));
         }
     }

@@ -16,11 +16,11 @@ use super::mappings::{Allowance, Homes};
 use super::mover::{Stuck, move_run};
 use super::scratch::Scratch;
 use super::{Fault, FaultSource, Faults, Mover, PageTable, Placed, Refusal, Shared};
-use crate::device::Frame;
+use crate::frame::Frame;
 use crate::gang::{Gang, Priority};
 use crate::sys::thread::die;
 use crate::sys::uffd::{Listener, Userfault};
-use crate::sys::{self, Errno, memory, reserve};
+use crate::sys::{self, Errno, memory, spare};
 use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, ThreadId, copy, warn};
 
 /// The process's userfaultfd.
@@ -39,7 +39,7 @@ impl Source {
         let uffd = Userfault::open(user_mode_only)?;
         let listener =
             uffd.listen().map_err(|errno| sys::explain("setting up the userfaultfd", errno))?;
-        reserve::fill();
+        spare::fill();
         Ok(Self { uffd, listener, allowance: Allowance::default(), arriving: Mutex::default() })
     }
 }

@@ -10,7 +10,7 @@ use nix::sys::mman::{self, MRemapFlags, MapFlags, MmapAdvise, ProtFlags};
 use procfs::KernelVersion;
 use procfs::process::{MemoryPageFlags, PageInfo, Process};
 
-use super::{Errno, reserve};
+use super::{Errno, spare};
 use crate::{Access, CHUNK_SIZE, Chunk, Span};
 
 /// The smallest size of a page.
@@ -98,7 +98,7 @@ pub(crate) fn retry_unsplit(
     chunk: Chunk,
     remap: impl Fn() -> Result<(), Errno>,
 ) -> Result<(), Errno> {
-    match reserve::spend_on(&remap) {
+    match spare::spend_on(&remap) {
         Err(Errno::EFAULT | Errno::EINVAL | Errno::EAGAIN) => {
             normalize(chunk.into());
             remap()
@@ -272,7 +272,7 @@ pub(crate) struct Segment {
 impl Segment {
     /// Maps `chunks` chunks, with mappings from the reserve if the process has no others.
     pub(crate) fn new(chunks: usize) -> Result<Self, Errno> {
-        reserve::spend_on(|| Self::optional(chunks))
+        spare::spend_on(|| Self::optional(chunks))
     }
 
     /// The same for a caller that can do without, which leaves the reserve alone.

@@ -9,8 +9,8 @@ mod lifetime;
 mod loader;
 pub(crate) mod memory;
 pub(crate) mod process;
-pub(crate) mod reserve;
 pub(crate) mod segv;
+pub(crate) mod spare;
 pub(crate) mod thread;
 pub(crate) mod uffd;
 

@@ -70,6 +70,11 @@ pub(crate) struct Userfault {
     user_mode_only: bool,
 }
 
+/// A userfaultfd of the caller's own, opened in a way that ordinary users are allowed to.
+pub fn open_userfaultfd() -> Result<Uffd> {
+    Userfault::open(true).map(Userfault::into_inner)
+}
+
 impl Userfault {
     /// Opens a descriptor that also sees the faults of system calls, if that is wanted and allowed.
     pub(crate) fn open(user_mode_only: bool) -> Result<Self> {

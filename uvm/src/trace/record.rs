@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Access, Location, Piece, Span};
+use crate::{Access, Location, Span};
 
 /// The header's `format`.
 pub const FORMAT: &str = "uvm-trace";
@@ -249,10 +249,6 @@ pub struct Use {
 impl Use {
     pub fn new(address: usize, bytes: usize, access: Access) -> Self {
         Self { address: address as u64, bytes: bytes as u64, write: access == Access::Write }
-    }
-
-    pub(crate) fn of((piece, access): &(Piece, Access)) -> Self {
-        Self::new(piece.addresses().start, piece.addresses().len(), *access)
     }
 }
 

@@ -81,16 +81,13 @@ pub(super) fn advise(
     place: Place,
 ) -> Outcome {
     let (server, region) = managed(start, bytes)?;
-    let is_host = || location(server, place).map(|location| location == Location::Host);
     let advice = match advice {
         1 => Advice::ReadMostly,
         2 => Advice::UnsetReadMostly,
         3 => Advice::PreferredLocation(location(server, place)?),
         4 => Advice::UnsetPreferredLocation,
-        5 if is_host()? => Advice::AccessedByHost,
-        5 => Advice::AccessedBy(0),
-        6 if is_host()? => Advice::UnsetAccessedByHost,
-        6 => Advice::UnsetAccessedBy(0),
+        5 => Advice::accessed_by(location(server, place)?),
+        6 => Advice::unset_accessed_by(location(server, place)?),
         _ => return Err(Status::INVALID_VALUE),
     };
     server.runtime().advise(region, advice).map_err(|error| call.fail(error))

@@ -23,40 +23,9 @@ use uvm_runtime::trace::{self, Caller};
 use uvm_runtime::{Error, ErrorKind};
 
 pub(crate) use self::table::HOOKS;
+use crate::driver::{Outcome, PER_THREAD_STREAM, Status};
 use crate::interpose::{Hook, dlsym};
 use crate::python;
-
-/// `CU_STREAM_PER_THREAD`.
-pub(crate) const PER_THREAD_STREAM: cu::CUstream = ptr::without_provenance_mut(2);
-
-/// A `CUresult`. A driver may return values that are newer than any enumeration of them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(transparent)]
-#[must_use]
-pub(crate) struct Status(u32);
-
-type Outcome = Result<(), Status>;
-
-impl Status {
-    const SUCCESS: Self = Self(0);
-    const INVALID_VALUE: Self = Self(1);
-    const OUT_OF_MEMORY: Self = Self(2);
-    pub(crate) const NOT_INITIALIZED: Self = Self(3);
-    const INVALID_DEVICE: Self = Self(101);
-    const PEER_ACCESS_UNSUPPORTED: Self = Self(217);
-    const NOT_SUPPORTED: Self = Self(801);
-    const UNKNOWN: Self = Self(999);
-
-    pub(crate) fn result(self) -> Outcome {
-        if self == Self::SUCCESS { Ok(()) } else { Err(self) }
-    }
-}
-
-impl From<cu::CUresult> for Status {
-    fn from(status: cu::CUresult) -> Self {
-        Self(status as u32)
-    }
-}
 
 /// One call of the program's.
 #[derive(Clone, Copy)]

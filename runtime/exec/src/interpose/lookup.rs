@@ -4,7 +4,8 @@ use std::ffi::{CStr, c_char, c_void};
 use std::{mem, ptr};
 
 use super::{Hook, base_name, dlsym};
-use crate::calls::{Call, HOOKS, Status};
+use crate::calls::{Call, HOOKS};
+use crate::driver::Status;
 use crate::gate;
 
 /// The latest version of CUDA whose functions are all known here.

@@ -12,7 +12,7 @@ use std::ffi::{CStr, c_void};
 use std::ptr;
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use crate::calls::Status;
+use crate::driver::Status;
 
 /// One of the driver's functions that is replaced.
 #[derive(Debug)]

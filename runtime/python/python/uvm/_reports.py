@@ -58,6 +58,7 @@ class RangeInfo:
     read_mostly: bool
     preferred_location: Location | None
     accessed_by: tuple[int, ...]
+    # Programs that make one need not know of the fields that have defaults.
     accessed_by_host: bool = False
     bytes_in_place: int = 0
     """The bytes of its chunks that a GPU has reached on the host, and that are still there."""

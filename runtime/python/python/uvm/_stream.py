@@ -102,7 +102,10 @@ class Stream:
         element = np.asarray(value, to.dtype).reshape(()).tobytes()
         # An element of any size will do if it repeats itself, as zero does.
         units = (element[:size] for size in (1, 2, 4, 8))
-        pattern = next((u for u in units if u * (len(element) // len(u)) == element), element)
+        pattern = next((u for u in units if u * (len(element) // len(u)) == element), None)
+        if pattern is None:
+            why = f"fill: {to.dtype} is too wide for a value that does not repeat itself: use copy"
+            raise Error(why, ErrorKind.INVALID_VALUE)
         return self._queued(self._native.fill(to.address, to.nbytes, pattern, to))
 
     def wait_for(self, event: Event) -> Event:

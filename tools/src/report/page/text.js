@@ -47,10 +47,10 @@ function leadingTo(subject, node) {
   return node;
 }
 
-function showFinding({ kind, buffer, time_lost_ns, evidence, advice, edit, source, process }) {
+function showFinding({ kind, buffer, time_lost_ns, evidence, advice, line_to_edit, source, process }) {
   const lost = element("span", "lost", `${time(time_lost_ns / 1000)} lost`);
   const fix = advice.split("`").map((part, index) => (index % 2 ? element("code", "", part) : part));
-  const where = edit ? [" The line to edit is ", element("bdi", "line", edit), "."] : [];
+  const where = line_to_edit ? [" The line to edit is ", element("bdi", "line", line_to_edit), "."] : [];
   const name = element("button", "link", element("bdi", "buffer", buffer));
   const item = element(
     "li",
@@ -87,13 +87,13 @@ function shape(tag, attributes, ...children) {
 
 /** The least that devices of other sizes would need, with the run's own figure as a ring. */
 function showCurve({ capacity, bytes_to_device, curve }) {
-  const most = Math.max(bytes_to_device, ...curve.map((point) => point.least_bytes));
+  const most = Math.max(bytes_to_device, ...curve.map((point) => point.least_bytes_to_device));
   const xAt = (index) => 40 + (index * 480) / Math.max(curve.length - 1, 1);
   const yAt = (bytes) => 120 - (100 * bytes) / most;
-  const points = curve.map((point, index) => [xAt(index), yAt(point.least_bytes)]);
+  const points = curve.map((point, index) => [xAt(index), yAt(point.least_bytes_to_device)]);
   const marks = curve.flatMap((point, index) => [
     shape("circle", { cx: points[index][0], cy: points[index][1], r: 3 }),
-    shape("text", { x: points[index][0], y: points[index][1] + 15 }, size(point.least_bytes)),
+    shape("text", { x: points[index][0], y: points[index][1] + 15 }, size(point.least_bytes_to_device)),
     shape("text", { x: points[index][0], y: 156, class: "axis" }, size(point.capacity)),
   ]);
   const own = xAt(curve.findLastIndex((point) => point.capacity <= capacity));
@@ -101,7 +101,7 @@ function showCurve({ capacity, bytes_to_device, curve }) {
     shape("circle", { cx: own, cy: yAt(bytes_to_device), r: 5, class: "run" }),
     shape("text", { x: own, y: yAt(bytes_to_device) - 9 }, "this run"),
   ];
-  const label = curve.map((point) => `${size(point.least_bytes)} with ${size(point.capacity)}`).join(", ");
+  const label = curve.map((point) => `${size(point.least_bytes_to_device)} with ${size(point.capacity)}`).join(", ");
   const attributes = { viewBox: "0 0 560 162", role: "img", "aria-label": label };
   const caption =
     "The least that must come to a device of each size, if each launch touches all that it names, in order. " +

@@ -95,14 +95,14 @@ impl Replay {
             let names = self.timeline.pools.iter().skip(runtime.plotted_at + 1);
             for ((pool, demand), plotted) in runtime.pools.iter().zip(&runtime.demands).zip(names) {
                 let (device, capacity) = (plotted.name.clone(), pool.capacity);
-                if let Some([bytes_to_device, least_bytes]) = demand.bounds(capacity) {
+                if let Some([bytes_to_device, least_bytes_to_device]) = demand.bounds(capacity) {
                     let curve = demand.curve(capacity);
                     headroom.push(Headroom {
                         process: 0,
                         device,
                         capacity,
                         bytes_to_device,
-                        least_bytes,
+                        least_bytes_to_device,
                         curve,
                     });
                 }

@@ -332,8 +332,8 @@ impl Marker {
         if spare.is_none() {
             let flags = if is_timed { CU_EVENT_DEFAULT } else { CU_EVENT_DISABLE_TIMING } as u32;
             // SAFETY: the call only writes `raw`.
-            context
-                .call("creating a CUDA event", || unsafe { cu::cuEventCreate(&mut raw, flags) })?;
+            let create = || unsafe { cu::cuEventCreate(&mut raw, flags) };
+            context.call("creating a CUDA event", create)?;
         }
         let marker = Self { context, raw, is_timed };
         // SAFETY: the event is alive, and the caller vouches for the stream.

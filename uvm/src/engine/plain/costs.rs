@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::forecast::{Kind, Operand};
+use super::launch::{Kind, Operand};
 use crate::cuda::{Context, Marker, sys as cu};
 
 /// A kernel's first launch may include loading it, so one sample is not enough.

@@ -14,6 +14,7 @@ use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::launch::{Kind, Operand};
 use super::table::ExtentId;
 
 /// The weight that pays for an exchange, and for undoing it later. Each takes about one and a half
@@ -29,23 +30,6 @@ const RECENT: usize = 256;
 const CONTEXT: usize = 8;
 /// After a plan that moves nothing, one launch is skipped for each this many that were looked at.
 const EFFORT: usize = 512;
-
-/// Launches that are expected to cost alike.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(super) struct Kind {
-    function: usize,
-    shape: u64,
-}
-
-impl Kind {
-    pub(super) fn new(function: usize, shape: [u32; 6], bytes: usize) -> Self {
-        Self { function, shape: FxBuildHasher.hash_one((shape, bytes.checked_ilog2())) }
-    }
-}
-
-/// One of a launch's pointers, by its place among the words of the arguments.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(super) struct Operand(pub(super) usize);
 
 /// An extent, as the forecast sees it.
 #[derive(Clone, Copy, Debug)]

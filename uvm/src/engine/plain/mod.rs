@@ -7,6 +7,7 @@
 //!
 //! | Part | Job |
 //! |---|---|
+//! | `launch` | What tells launches, and their arguments, apart |
 //! | `table` | The stores, their extents and mappings, and what a pointer may lead to |
 //! | `supply` | Blocks, within the engine's capacity and the limit on host memory |
 //! | `costs` | Timing launches that reach the host, to learn which of them reuse their data |
@@ -18,6 +19,7 @@
 mod costs;
 mod exchange;
 mod forecast;
+mod launch;
 mod supply;
 mod table;
 
@@ -32,7 +34,8 @@ pub use self::costs::Stopwatch;
 use self::costs::{Absent, Costs, Sample};
 use self::exchange::Engines;
 pub use self::exchange::PacedCopy;
-use self::forecast::{Forecast, Kind, Occupant, Swap};
+use self::forecast::{Forecast, Occupant, Swap};
+use self::launch::Kind;
 use self::supply::Supply;
 pub use self::table::Store;
 use self::table::{Extent, ExtentId, Reach, Table};

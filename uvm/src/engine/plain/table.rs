@@ -8,7 +8,7 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 use super::costs::Absent;
-use super::forecast::Operand;
+use super::launch::Operand;
 use super::supply::Backing;
 use crate::device::cuda::blocks::{Addresses, View};
 use crate::sys::thread::die;

@@ -86,4 +86,6 @@ def _check(model: Module) -> None:
         for name, leaf in leaves(parameter, outer_name):
             if not _is_plain(leaf):
                 kind = type(leaf).__name__
-                refuse(name, f"is a {kind} that is not a dense tensor, nor wraps any: try `uvm exec`")
+                refuse(
+                    name, f"is a {kind} that is not a dense tensor, nor wraps any: try `uvm exec`"
+                )

@@ -31,7 +31,7 @@ class Home:
         self.packed = Packed(store, block, self.memory) if block.packed_size else None
         self.step = store.step_of(block.stored)
         self.usual_step = self.step
-        """What its module's calls keep. That is nothing if its parts, such as experts, move alone."""
+        """What its module's calls keep: nothing, if its parts, such as experts, move alone."""
         self._storage, self._unpacking = storage_of(self.memory)._cdata, threading.Lock()
 
     def holds(self, tensor: torch.Tensor) -> bool:

@@ -30,7 +30,7 @@ def moved(span: range, distance: int) -> range:
 
 
 def span_of(tensor: torch.Tensor) -> range:
-    """The bytes of its storage from the first element of a dense `tensor` to the end of its last."""
+    """The bytes of its storage from the first element of a dense `tensor` through its last."""
     start = int(tensor.storage_offset()) * tensor.element_size()
     if tensor.is_contiguous() or not tensor.numel():
         return range(start, start + tensor.nbytes)

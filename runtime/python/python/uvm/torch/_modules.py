@@ -90,7 +90,8 @@ def _is_bare_product(module: Any, inputs: tuple[object, ...]) -> bool:
     """
     if type(module) is not Linear or Linear.forward is not _LINEAR_FORWARD:
         return False
-    own, parameters = vars(module), module._parameters
+    own = vars(module)
+    parameters: dict[str, object] = own["_parameters"]
     if "forward" in own or torch.is_grad_enabled() or F.linear is not _linear:
         return False
     if own["_forward_hooks"] or own["_forward_pre_hooks"]:

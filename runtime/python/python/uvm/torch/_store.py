@@ -38,7 +38,9 @@ class Store:
         places = {id(member): block.stored for block in blocks for member in block.members}
         names, steps = self._name_segments(model, places), self._expected_steps(model, places)
         memory, stream = self.array._memory, self._current_stream
-        self.pager = _native.Pager(device._native, memory, names, id(model), steps, PATIENCE, stream)
+        self.pager = _native.Pager(
+            device._native, memory, names, id(model), steps, PATIENCE, stream
+        )
 
     @functools.cached_property
     def unpacker(self) -> _native.Unpacker:

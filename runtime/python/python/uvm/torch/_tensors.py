@@ -42,7 +42,7 @@ def follow_leaves(tensor: Any) -> None:
 
 
 def companions(owner: object, depth: int = _DEPTH) -> Iterator[torch.Tensor]:
-    """The tensors among the attributes of `owner`, where bitsandbytes keeps a parameter's scales."""
+    """The tensors among the attributes of `owner`, where bitsandbytes keeps its scales."""
     for value in getattr(owner, "__dict__", {}).values():
         yield from tensors_in(value)
         if depth > 1 and not callable(value) and not isinstance(value, torch.Tensor):

@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 from .._errors import Error, ErrorKind
 from ._home import Home, mode_of, set_data
 from ._layout import bytes_of, laid_out_like, span_of, storage_of
-from ._operation import PARTS, Effects, Argument, effects_of, run
+from ._operation import PARTS, Argument, Effects, effects_of, run
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 

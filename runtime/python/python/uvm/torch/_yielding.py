@@ -72,7 +72,7 @@ class _Retrying(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, make_room: Callable[[], bool]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call, unused-ignore]
         self._make_room = make_room
 
     def __torch_dispatch__(
