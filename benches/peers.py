@@ -41,7 +41,7 @@ def _groups(level: str, model: nn.Module, budget: int) -> nn.Module:
     """Diffusers' group offloading with a stream, of as few layers as will do, evenly spread."""
     from diffusers.hooks import apply_group_offloading
 
-    body, layers = model.model, model.model.layers
+    body, layers, device = model.model, model.model.layers, model.device
     layer = size_of(layers[0])
     group = layer if level == "block_level" else max(it.nbytes for it in layers[0].parameters())
     count = min(len(layers), -((budget - 2 * group - size_of(model)) // layer))
@@ -50,7 +50,7 @@ def _groups(level: str, model: nn.Module, budget: int) -> nn.Module:
     everything, body._modules = body._modules, {"layers": streamed.cpu()}
     options = {"num_blocks_per_group": 1} if level == "block_level" else {}
     apply_group_offloading(
-        body, model.device, offload_type=level, use_stream=True, record_stream=True, **options
+        body, device, offload_type=level, use_stream=True, record_stream=True, **options
     )
     body._modules = everything
     return model

@@ -118,3 +118,13 @@ def test_code_that_gets_past_the_dispatcher_is_told_what_to_do(device):
     model[0].weight.data_ptr()
     with torch._C._DisableTorchDispatch():
         assert torch.equal(model[0].weight, plain[0].weight)
+
+
+def test_a_weight_may_be_unpacked_between_the_two_passes_of_a_gradient(device, x):
+    model = stack(3, torch.bfloat16).requires_grad_(False)
+    _, plain = offloaded_and_plain(model, "4M", device, compress=True)
+    with torch.enable_grad():
+        x.requires_grad_()
+        sums = [each(x).sum() for each in [model, plain]]
+        model[2].weight.data_ptr()
+        assert torch.equal(*(torch.autograd.grad(each, x)[0] for each in sums))

@@ -32,10 +32,11 @@ class Home:
         self.step = store.step_of(block.stored)
         self.usual_step = self.step
         """What its module's calls keep: nothing, if its parts, such as experts, move alone."""
-        self._storage, self._unpacking = storage_of(self.memory)._cdata, threading.Lock()
+        self._storages = {storage_of(self.memory)._cdata: self.memory}
+        self._unpacking = threading.Lock()
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout is torch.strided and storage_of(tensor)._cdata == self._storage
+        return tensor.layout is torch.strided and storage_of(tensor)._cdata in self._storages
 
     def step_of(self, span: range) -> Step:
         """The segments that have `span`, once it is not packed."""
@@ -64,7 +65,10 @@ class Home:
                 for start in range(0, len(self.place), SLICE):
                     span = range(len(self.place))[start : start + SLICE]
                     self.write(span, packed.read(span))
-                packed.show_addresses()
+                # The old storage refuses to give its address.
+                self.memory = self.store.view(self.place)
+                self._storages[storage_of(self.memory)._cdata] = self.memory
+                _point(list(filter(self.holds, self.tensors.values())), self.memory)
                 self.step, self.packed = self.store.step_of(self.place), None
                 self.usual_step = self.usual_step and self.step
 
@@ -76,9 +80,14 @@ class Home:
                 copy = torch.empty(size, dtype=torch.uint8, device=device)
                 for start, part in zip(range(0, size, SLICE), copy.split(SLICE), strict=True):
                     part.copy_(self.read(range(start, start + len(part)), device)[: len(part)])
-            for tensor in inside:
-                with mode_of(tensor):
-                    set_data(tensor, laid_out_like(tensor, copy[span_of(tensor).start :]))
+            _point(inside, copy)
+
+
+def _point(tensors: list[torch.Tensor], memory: torch.Tensor) -> None:
+    """Gives `tensors` the same places in `memory` that they have in their storage."""
+    for tensor in tensors:
+        with mode_of(tensor):
+            set_data(tensor, laid_out_like(tensor, memory[span_of(tensor).start :]))
 
 
 def mode_of(tensor: torch.Tensor) -> torch.inference_mode:

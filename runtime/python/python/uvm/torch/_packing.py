@@ -19,7 +19,8 @@ _NO_ADDRESS = (
 
 def check_support() -> None:
     if not hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
-        why = f"offload: compress=True needs PyTorch 2.6 or later, not {torch.__version__}"
+        needed = "PyTorch 2.6 with CUDA, or 2.14 without"
+        why = f"offload: compress=True needs at least {needed}, not {torch.__version__}"
         raise Error(why, ErrorKind.INVALID_OPERATION)
 
 
@@ -48,11 +49,8 @@ class Packed:
         self._step = store.step_of(block.stored)
 
     def hide_addresses(self) -> None:
-        """Makes C++ code that asks for one fail, where it would have found nothing."""
+        """Makes C++ code that asks for one fail, where it would have found nothing. It is final."""
         torch._C._set_storage_data_ptr_access_error_msg(self._storage._cdata, _NO_ADDRESS)
-
-    def show_addresses(self) -> None:
-        torch._C._clear_storage_data_ptr_access_error_msg(self._storage._cdata)
 
     def offsets_of(self, span: range) -> range:
         """The bytes of the store that are needed to unpack `span`."""
