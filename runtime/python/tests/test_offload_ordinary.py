@@ -354,3 +354,20 @@ def test_a_child_that_is_forked_beside_a_pass_gets_an_error(run):
         done.set()
         assert statuses == [7] * 20, statuses
     """)
+
+
+@pytest.mark.parametrize("share", [lambda it, new: setattr(it, "data", new), torch.Tensor.set_])
+def test_an_ordinary_tensor_can_share_a_weights_memory(device, compress, share):
+    model, x = stack(8, torch.bfloat16), torch.randn(728, dtype=torch.bfloat16, device=device)
+    offloaded, plain = offloaded_and_plain(model, "4M", device, compress=compress)
+    results = []
+    for each in [model, plain]:
+        other = x.clone()
+        share(other, each[2].weight.data)
+        each(x)
+        other *= 2
+        results.append(each(x) + other[3])
+    assert torch.equal(*results)
+    assert offloaded.runtime.counters().faults == 0
+    offloaded.remove()
+    assert torch.equal(model.to(device)(x), plain(x))

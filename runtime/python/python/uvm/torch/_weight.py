@@ -51,6 +51,8 @@ class Weight(torch.Tensor):
                 return NotImplemented
         if effects.may_only_view:
             return func.decompose(*args, **kwargs)
+        if func is _SET:
+            _share(*args)
         if effects.narrow and not kwargs:
             args = effects.narrow(_count_parts, *args) or args
         operands = _operands(effects, args, kwargs)
@@ -132,6 +134,8 @@ class Weight(torch.Tensor):
         return _unguarded(self)
 
 
+_SET = torch.ops.aten.set_.source_Tensor
+
 _OURS = "_uvm_home", "_uvm_kind", "_is_param"
 """The attributes that a tensor has only as a weight."""
 
@@ -161,6 +165,7 @@ def adopt(tensor: torch.Tensor, data: torch.Tensor, home: Home) -> None:
     _swap(tensor, torch.Tensor._make_subclass(_weight_class(kind), data, requires_grad))
     vars(tensor)["_uvm_kind"] = kind
     _register(tensor, home)
+    _watch_assignments()
 
 
 def disown(weight: torch.Tensor) -> None:
@@ -179,6 +184,33 @@ def refuse_conversion() -> NoReturn:
         "offload() returned first",
         ErrorKind.INVALID_OPERATION,
     )
+
+
+@functools.cache
+def _watch_assignments() -> torch.library.Library:
+    """Hears of `other.data = weight`, which is no operation, through the check that it makes."""
+    check = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def watched(tensor: torch.Tensor, new: torch.Tensor) -> Any:
+        if not isinstance(tensor, Weight):
+            _share(tensor, new)
+        return check.decompose(tensor, new)
+
+    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call, unused-ignore]
+    # Ordinary tensors do not have this key.
+    library.impl(check, watched, "PythonTLSSnapshot")  # type: ignore[no-untyped-call, unused-ignore]
+    return library
+
+
+def _share(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    """Prepares for `tensor` to get the memory of `source`."""
+    if (home := home_of(source)) is None:
+        return
+    if isinstance(tensor, Weight):
+        _register(tensor, home)
+    else:
+        # Its uses cannot be seen, so that must be ordinary memory.
+        home.move_out(list(home.tensors.values()), source.device)
 
 
 @functools.cache
