@@ -11,6 +11,7 @@ mod gpu;
 mod in_place;
 mod kit;
 mod simulated;
+mod victims;
 
 macro_rules! on_both {
     ($($module:ident::$test:ident),* $(,)?) => {

@@ -2,14 +2,22 @@
 //!
 //! Capacity comes back in whole extents, so a victim takes the rest of its extent with it.
 
+use std::collections::VecDeque;
+
+use rangemap::RangeSet;
 use rustc_hash::FxHashSet;
 
 use super::{Action, Cause, Job, Task};
 use crate::engine::tables::{DeviceTables, Goal, Tables};
 use crate::{Chunk, Location, Span};
 
+/// The policy is first asked for this many chunks more than are needed.
+const SPARE: usize = 4;
 /// How far down the policy's ranking to look for something better than an unused prefetch.
 const UNUSED_SEARCH: usize = 1024;
+/// If loans leave one part in this many of a device, or less, the policy has too little to decide.
+/// Its ranking would have to be searched to the end, which takes as long as a wave's copy.
+const SLIVER: usize = 8;
 
 /// How willingly an extent is evicted, the most willingly first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,6 +30,18 @@ enum Standing {
     Contended,
     Never,
 }
+
+/// What a search of the policy's ranking found.
+struct Choice {
+    victims: Vec<Span>,
+    /// Whether more may be had later.
+    contended: bool,
+    runners_up: RunnersUp,
+}
+
+/// Extents that a long search found to be as good as its victims. They spare later waves another.
+#[derive(Debug, Default)]
+pub(super) struct RunnersUp(VecDeque<(Location, Standing, Span)>);
 
 impl Job {
     /// Adds about a wave of evictions, towards room for the `homeless` chunks of a leg. It may have
@@ -54,13 +74,12 @@ impl Job {
             return None;
         }
 
-        let (asked, ranking) = (self.ranking.0, self.ranking.1.take());
-        let chosen =
-            ranking.and_then(|ranking| self.choose(tables, device, ranking, asked, shortage));
-        let Some((victims, contended)) = chosen else {
-            self.ranking.0 = (asked * 4).max(shortage + 4);
+        let Some(Choice { victims, contended, runners_up }) = self.find(tables, device, shortage)
+        else {
+            self.ranking.0 = (self.ranking.0 * 4).max(shortage + SPARE);
             return Some(Action::Rank { device, incoming: homeless[0], count: self.ranking.0 });
         };
+        self.runners_up = runners_up;
         match self.cause {
             _ if !victims.is_empty() || coming > 0 => {}
             Cause::Prefetch | Cause::Loan if contended => {}
@@ -75,8 +94,33 @@ impl Job {
         None
     }
 
-    /// Extents that add up to `shortage` chunks if possible, and whether more may be had later.
-    /// Returns none if the policy, which was asked for `asked` chunks, should rank more of them.
+    /// Extents that add up to `shortage` chunks if possible, or none if the policy must be asked.
+    fn find(&mut self, tables: &Tables, device: Location, shortage: usize) -> Option<Choice> {
+        if let Some(ranking) = self.ranking.1.take() {
+            return self.choose(tables, device, ranking, self.ranking.0, shortage);
+        }
+        let ledger = &tables.device(device)?.ledger;
+        let lent = tables.reservations.footprint(device, &RangeSet::new());
+        if SLIVER * ledger.capacity().saturating_sub(lent) <= ledger.capacity() {
+            return self.choose(tables, device, Vec::new(), 0, shortage);
+        }
+        let (mut runners_up, mut victims, mut freed) =
+            (std::mem::take(&mut self.runners_up), Vec::new(), 0);
+        while freed < shortage {
+            let (of, standing, extent) = runners_up.0.pop_front()?;
+            let is_resident = ledger.residents().range(extent.range()).next().is_some();
+            // Its allocation may have been freed, and its addresses cut into other extents.
+            let is_same =
+                of == device && is_resident && tables.extent(extent.start(), of) == extent;
+            if is_same && self.standing(tables, extent, device) <= standing {
+                freed += extent.len();
+                victims.push(extent);
+            }
+        }
+        Some(Choice { victims, contended: false, runners_up })
+    }
+
+    /// The same, from the `ranking` of a policy that was `asked` for that many chunks.
     fn choose(
         &self,
         tables: &Tables,
@@ -84,7 +128,7 @@ impl Job {
         ranking: Vec<Chunk>,
         asked: usize,
         shortage: usize,
-    ) -> Option<(Vec<Span>, bool)> {
+    ) -> Option<Choice> {
         let residents = tables.device(device)?.ledger.residents();
         let ranking: Vec<_> =
             ranking.into_iter().filter(|chunk| residents.contains(chunk)).collect();
@@ -107,15 +151,18 @@ impl Job {
         }
         ranked.sort_by_key(|&(standing, _)| standing);
 
-        let (mut victims, mut freed) = (Vec::new(), 0);
+        let (mut victims, mut freed, mut worst) = (Vec::new(), 0, Standing::Ordinary);
+        let mut runners_up = RunnersUp::default();
         for &(standing, extent) in &ranked {
             if freed < shortage && standing <= acceptable {
-                freed += extent.len();
+                (freed, worst) = (freed + extent.len(), standing);
                 victims.push(extent);
+            } else if standing <= worst && asked > shortage + SPARE {
+                runners_up.0.push_back((device, standing, extent));
             }
         }
         let contended = ranked.iter().any(|&(standing, _)| standing == Standing::Contended);
-        (freed >= shortage || last_resort).then_some((victims, contended))
+        (freed >= shortage || last_resort).then_some(Choice { victims, contended, runners_up })
     }
 
     /// The standing of the least evictable resident of `extent`.

@@ -24,6 +24,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub(super) use self::action::{Action, Move, Outcome};
+use self::evict::RunnersUp;
 use self::extents::Clearance;
 pub(super) use self::extents::{Change, ChangeKind};
 use self::leg::Turn;
@@ -73,6 +74,7 @@ pub(super) struct Job {
     stuck: FxHashSet<Chunk>,
     /// The number of victims that the policy was last asked for, and its answer.
     ranking: (usize, Option<Vec<Chunk>>),
+    runners_up: RunnersUp,
     /// True if boarding again would get further, even though nothing has landed.
     replan: bool,
     /// True once running kernels have outlasted a withdrawal's patience. The job tries no other.
