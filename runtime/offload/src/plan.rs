@@ -15,6 +15,8 @@ use crate::{Segment, Step};
 
 /// The window's size in segments, unless the device is tiny or one step needs more.
 const DEPTH: usize = 6;
+/// Wide steps are pinned before their equals if they take one part in this many of the device, at most.
+const FEW: usize = 4;
 
 /// How to take some steps, over and over.
 #[derive(Debug, Default)]
@@ -89,7 +91,7 @@ fn choose_pinned(
     capacity: usize,
 ) -> FxHashSet<Segment> {
     if visits.len() <= capacity {
-        return spread(visits, visits.len());
+        return visits.iter().map(|&(segment, _)| segment).collect();
     }
     let depth = (capacity / 8).clamp(2, DEPTH);
     // While the widest step computes, the link needs somewhere to put what comes after it.
@@ -97,14 +99,19 @@ fn choose_pinned(
         let streamed = |step: &Step| step.iter().filter(|it| !pinned.contains(it)).count();
         steps.iter().all(|step| pinned.len() + streamed(step) + depth / 2 <= capacity)
     };
+    // Streaming a step that is wider than the window would widen that for the whole pass.
+    let wide: FxHashSet<_> = steps.iter().filter(|step| step.len() > depth).flatten().collect();
+    let are_few = FEW * wide.len() <= capacity;
+    let merit = |&(segment, visits)| (segment, (visits, are_few && wide.contains(&segment)));
+    let mut ranked: Vec<_> = visits.iter().map(merit).collect();
+    ranked.sort_by_key(|&(_, merit)| Reverse(merit));
     let counts = (1..=capacity.saturating_sub(depth)).rev();
-    counts.map(|count| spread(visits, count)).find(leaves_room).unwrap_or_default()
+    counts.map(|count| spread(&ranked, count)).find(leaves_room).unwrap_or_default()
 }
 
-/// The `count` segments that are visited most, evenly spaced among equals.
-fn spread(visits: &[(Segment, usize)], count: usize) -> FxHashSet<Segment> {
-    let (mut ranked, mut chosen) = (visits.to_vec(), FxHashSet::default());
-    ranked.sort_by_key(|&(_, visits)| Reverse(visits));
+/// The first `count` of the `ranked` segments, evenly spaced among those of equal merit.
+fn spread(ranked: &[(Segment, impl Eq)], count: usize) -> FxHashSet<Segment> {
+    let mut chosen = FxHashSet::default();
     for equals in ranked.chunk_by(|a, b| a.1 == b.1) {
         let taken = equals.len().min(count - chosen.len());
         chosen.extend((0..taken).map(|index| equals[index * equals.len() / taken].0));
@@ -129,6 +136,14 @@ mod tests {
 
     fn streamed(plan: &Plan, segments: usize) -> Vec<Segment> {
         (0..segments).filter(|segment| !plan.pinned.contains(segment)).collect()
+    }
+
+    #[test]
+    fn a_wide_step_at_each_end_does_not_widen_the_window() {
+        let steps = [vec![(0..9).collect()], singles(9..171), vec![(171..180).collect()]].concat();
+        let plan = Plan::new(steps, 90);
+        assert_eq!(plan.window, DEPTH);
+        assert!(streamed(&plan, 180).iter().all(|segment| (9..171).contains(segment)));
     }
 
     #[test]
