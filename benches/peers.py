@@ -46,8 +46,8 @@ def _groups(level: str, model: nn.Module, budget: int) -> nn.Module:
     group = layer if level == "block_level" else max(it.nbytes for it in layers[0].parameters())
     count = min(len(layers), -((budget - 2 * group - size_of(model)) // layer))
     streamed = nn.ModuleList(layers[index * len(layers) // count] for index in range(count))
-    # It takes all that it finds in a module.
-    everything, body._modules = body._modules, {"layers": streamed.cpu()}
+    # It takes all that it finds in a module, and prefetches only if there is more than blocks.
+    everything, body._modules = body._modules, {"layers": streamed.cpu(), "norm": body.norm.cpu()}
     options = {"num_blocks_per_group": 1} if level == "block_level" else {}
     apply_group_offloading(
         body, device, offload_type=level, use_stream=True, record_stream=True, **options
