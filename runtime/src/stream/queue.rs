@@ -23,6 +23,9 @@ use crate::{Device, Error, ErrorKind, Result, worker};
 
 /// The most GPU kernels of one stream that the driver has at once.
 const CONVOY: usize = 64;
+/// A GPU kernel whose data is not ready is seldom alone, and finding that out delays it. So this
+/// many commands, counting that one, simply take their turns.
+const RESPITE: usize = 8;
 
 pub(crate) enum Work {
     /// Skipped after a failure.
@@ -71,6 +74,8 @@ struct State {
     started: usize,
     /// That kernel, if the next command may follow it.
     leader: Option<Leader>,
+    /// The number of the first command after the [`RESPITE`].
+    hopeful: usize,
 }
 
 impl State {
@@ -80,8 +85,13 @@ impl State {
 
     /// Starts the first command if it is a GPU kernel that is ready. All before it have ended.
     fn start_first(&mut self) {
-        if self.started <= self.ended && self.failure.is_none() {
+        let is_gpu =
+            matches!(self.commands.front(), Some(Command { work: Some(Work::Gpu(_)), .. }));
+        if is_gpu && self.started.max(self.hopeful) <= self.ended && self.failure.is_none() {
             self.start(0, None);
+            if self.started <= self.ended {
+                self.hopeful = self.ended + RESPITE;
+            }
         }
     }
 
