@@ -108,10 +108,9 @@ impl Job {
             (std::mem::take(&mut self.runners_up), Vec::new(), 0);
         while freed < shortage {
             let (of, standing, extent) = runners_up.0.pop_front()?;
-            let is_resident = ledger.residents().range(extent.range()).next().is_some();
             // Its allocation may have been freed, and its addresses cut into other extents.
-            let is_same =
-                of == device && is_resident && tables.extent(extent.start(), of) == extent;
+            let resident = ledger.residents().range(extent.range()).next().filter(|_| of == device);
+            let is_same = resident.is_some_and(|&chunk| tables.extent(chunk, device) == extent);
             if is_same && self.standing(tables, extent, device) <= standing {
                 freed += extent.len();
                 victims.push(extent);
