@@ -43,7 +43,7 @@ impl Params {
         Self::default()
     }
 
-    /// Adds a pointer. What it points to must also be named by the [`Launch`].
+    /// Adds a pointer. What it points to must also be named by the [launch](crate::Launch).
     pub fn pointer<T>(self, pointer: *const T) -> Self {
         self.value(pointer.expose_provenance())
     }
