@@ -82,6 +82,10 @@ class Home:
                     part.copy_(self.read(range(start, start + len(part)), device)[: len(part)])
             _point(inside, copy)
 
+    def vacate(self, device: torch.device) -> None:
+        """Moves out every tensor that lies here."""
+        self.move_out(list(self.tensors.values()), device)
+
 
 def _point(tensors: list[torch.Tensor], memory: torch.Tensor) -> None:
     """Gives `tensors` the same places in `memory` that they have in their storage."""

@@ -115,7 +115,7 @@ class Offload:
         """Makes the model an ordinary one again, on the device that it came from."""
         for home in _showing("Restoring", self._homes, lambda home: len(home.place)):
             home.pager.close()
-            home.move_out(list(home.tensors.values()), home.origin)
+            home.vacate(home.origin)
         self._undo.close()
         self._weights, self._homes = self.runtime.zeroed(0, np.uint8), []
 
@@ -218,7 +218,7 @@ def _move(tensor: torch.Tensor, device: torch.device) -> None:
 def _restore(weight: torch.Tensor, gradient: torch.Tensor | None, device: torch.device) -> None:
     """Gives ordinary memory to `weight`, and to all that shares its own."""
     if (home := home_of(weight)) is not None:
-        home.move_out(list(home.tensors.values()), device)
+        home.vacate(device)
     disown(weight)
     _move(weight, device)
     if gradient is not None:

@@ -18,6 +18,7 @@ from .._errors import Error, ErrorKind
 from ._home import Home, mode_of, set_data
 from ._layout import bytes_of, laid_out_like, span_of, storage_of
 from ._operation import PARTS, Argument, Effects, effects_of, run
+from ._tensors import tensors_in
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -210,7 +211,7 @@ def _share(tensor: torch.Tensor, source: torch.Tensor) -> None:
         _register(tensor, home)
     else:
         # Its uses cannot be seen, so that must be ordinary memory.
-        home.move_out(list(home.tensors.values()), source.device)
+        home.vacate(source.device)
 
 
 @functools.cache
@@ -223,12 +224,12 @@ def _weight_class(kind: type[torch.Tensor]) -> type[Weight]:
 
 
 def _operands(effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Argument]:
-    operands = []
-    for key, value in (*enumerate(args), *kwargs.items()):
-        for item in value if isinstance(value, (list, tuple)) else (value,):
-            if isinstance(item, Weight) and (home := home_of(item)) is not None:
-                operands.append(Argument(item, home, key in effects.written))
-    return operands
+    return [
+        Argument(tensor, home, key in effects.written)
+        for key, value in (*enumerate(args), *kwargs.items())
+        for tensor in tensors_in(value)
+        if (home := home_of(tensor)) is not None
+    ]
 
 
 def _count_parts(tensor: torch.Tensor) -> int:
