@@ -120,16 +120,21 @@ fn a_program_may_have_a_runtime_of_its_own() {
     });
 }
 
+/// Runs Python's `source` with a trace, which must succeed. Returns the paths of both.
+fn trace_python(directory: &Path, source: &str) -> [PathBuf; 2] {
+    let [program, trace] = ["program.py", "run.jsonl"].map(|name| directory.join(name));
+    fs::write(&program, source).unwrap();
+    let line = format!("exec --trace {} -- python3 {}", trace.display(), program.display());
+    let output = uvm(&line).output().unwrap();
+    assert!(output.status.success(), "{:?}", text(&output));
+    [program, trace]
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_trace_names_the_python_lines_that_allocate() {
     let directory = tempfile::tempdir().unwrap();
-    let [program, trace] = ["allocates.py", "run.jsonl"].map(|name| directory.path().join(name));
-    fs::write(&program, include_str!("programs/allocates.py")).unwrap();
-    let line = format!("exec --trace {} -- python3 {}", trace.display(), program.display());
-    let output = uvm(&line).output().unwrap();
-    assert!(output.status.success(), "{:?}", text(&output));
-
+    let [program, trace] = trace_python(directory.path(), include_str!("programs/allocates.py"));
     let output = uvm(&format!("report --json {}", trace.display())).output().unwrap();
     let report = crate::command::json(&output, 0);
     let names = report["buffers"].as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap());
@@ -141,11 +146,7 @@ fn a_trace_names_the_python_lines_that_allocate() {
 #[ignore = "needs a GPU"]
 fn looking_for_those_lines_does_not_disturb_an_interpreter_that_exits() {
     let directory = tempfile::tempdir().unwrap();
-    let [program, trace] = ["exits.py", "run.jsonl"].map(|name| directory.path().join(name));
-    fs::write(&program, include_str!("programs/exits_allocating.py")).unwrap();
-    let line = format!("exec --trace {} -- python3 {}", trace.display(), program.display());
     for _ in 0..10 {
-        let output = uvm(&line).output().unwrap();
-        assert!(output.status.success(), "{:?}", text(&output));
+        trace_python(directory.path(), include_str!("programs/exits_allocating.py"));
     }
 }
