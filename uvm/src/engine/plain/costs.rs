@@ -166,12 +166,15 @@ impl Costs {
     }
 
     /// An operand that has not been timed is taken to be like the worst of the kind's others, or
-    /// else to be read once. The part that a launch uses of one differs from launch to launch, so all
-    /// such operands count alike, and memory does not move because of chance.
+    /// else to be read once. If the kind seems sparse it is taken to be free, because only what is on
+    /// the host is ever timed.
+    ///
+    /// The part that a launch uses of an operand differs from launch to launch, so all that are used
+    /// in part count alike, and memory does not move because of chance.
     pub(super) fn factor(&self, kind: Kind, operand: Operand) -> f32 {
         let Some(Cost { operands, extremes: Some((least, worst)), .. }) = self.kinds.get(&kind)
         else {
-            return 1.0;
+            return if kind.seems_sparse { 0.0 } else { 1.0 };
         };
         let factor = operands.get(&operand).and_then(Estimate::factor).unwrap_or(*worst);
         if factor < WHOLE { *least } else { factor }
@@ -269,6 +272,15 @@ mod tests {
         (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 1024, 3)));
         (0..2).for_each(|_| costs.add(kind, sample(WEIGHTS, 128, 2)));
         assert_eq!(costs.estimate(kind, &only(WEIGHTS, 2048)).as_secs(), 6);
+    }
+
+    #[test]
+    fn a_large_table_seems_free_to_a_small_launch_until_that_has_been_timed() {
+        let (mut costs, table) = (Costs::new(1024.0), 256 * crate::MIB);
+        let [small, wide] = [2, 132].map(|blocks| Kind::new(1, [blocks, 1, 1, 32, 1, 1], table));
+        assert_eq!([small, wide].map(|kind| costs.factor(kind, WEIGHTS)), [0.0, 1.0]);
+        (0..2).for_each(|_| costs.add(small, sample(WEIGHTS, 1024, 5)));
+        assert_eq!(costs.factor(small, WEIGHTS), 5.0);
     }
 
     #[test]

@@ -8,6 +8,9 @@
 //! An extent comes to the card if its weights get far enough ahead of a victim's to pay for moving
 //! both. So data that is read once stays where it is, and data that is reused displaces whatever is
 //! needed last.
+//!
+//! Once that has settled, the extents that stay on the host are spread through the period. The link
+//! is then busy with them while the program's thread queues the launches in between.
 
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash};
@@ -30,6 +33,11 @@ const RECENT: usize = 256;
 const CONTEXT: usize = 8;
 /// After a plan that moves nothing, one launch is skipped for each this many that were looked at.
 const EFFORT: usize = 512;
+/// A lull of the link is broken up if it has this many launches, and one part in `LULLS` of a period.
+const LONG_LULL: usize = 32;
+const LULLS: usize = 16;
+/// Weights that differ by less than this factor count as the same.
+const ALIKE: f32 = 1.25;
 
 /// An extent, as the forecast sees it.
 #[derive(Clone, Copy, Debug)]
@@ -64,6 +72,11 @@ impl Timeline {
         self.0.iter().map(|&(_, weight)| weight).sum()
     }
 
+    /// The time and the weight of its use, if it has only one.
+    fn only_use(&self) -> Option<(usize, f32)> {
+        self.0.first().copied().filter(|_| self.0.len() == 1)
+    }
+
     /// The period and the time in it at which the weights first add up to the price.
     fn due(&self, periods: usize) -> Option<(usize, usize)> {
         let uses = (0..periods).flat_map(|period| self.0.iter().map(move |used| (period, used)));
@@ -93,11 +106,13 @@ pub(super) struct Forecast<Id = ExtentId> {
     history: VecDeque<Launch<Id>>,
     /// How many more requests for a plan are turned down unseen.
     resting: usize,
+    /// The launches since an exchange was last worth its price.
+    calm: usize,
 }
 
 impl<Id> Default for Forecast<Id> {
     fn default() -> Self {
-        Self { history: VecDeque::new(), resting: 0 }
+        Self { history: VecDeque::new(), resting: 0, calm: 0 }
     }
 }
 
@@ -110,6 +125,7 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
             self.history.pop_front();
         }
         self.history.push_back(Launch { kind, signature, uses });
+        self.calm += 1;
     }
 
     /// What should move before the latest launch. If any of its own extents is worth bringing, the
@@ -134,7 +150,12 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
             None => (RECENT.min(self.history.len()), 1),
         };
         let future = Future { timelines: self.timelines(length, factor), periods };
-        let swap = future.choose(absent, resident, &missed, room(), batch);
+        let mut swap = future.choose(&absent, &resident, &missed, room(), batch);
+        if swap.is_some() {
+            self.calm = 0;
+        } else if periods > 1 && self.calm >= length {
+            swap = future.spread(&absent, &resident, &missed, length);
+        }
         self.resting = if swap.is_none() { length / EFFORT } else { 0 };
         swap
     }
@@ -198,13 +219,14 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
 
     fn choose(
         &self,
-        mut absent: Vec<Occupant<Id>>,
-        mut resident: Vec<Occupant<Id>>,
+        absent: &[Occupant<Id>],
+        resident: &[Occupant<Id>],
         missed: &[Id],
         mut room: usize,
         batch: usize,
     ) -> Option<Swap<Id>> {
         missed.iter().find_map(|&id| self.due(id))?;
+        let (mut absent, mut resident) = (absent.to_vec(), resident.to_vec());
         absent.retain(|it| self.due(it.id).is_some());
         absent.sort_by_cached_key(|it| (!missed.contains(&it.id), self.due(it.id)));
         // The best victim comes last: the one that is due last, or else is used least.
@@ -237,6 +259,40 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         }
         let arrivals: Vec<Id> = arrivals.iter().map(|it| it.id).collect();
         (!arrivals.is_empty()).then_some(Swap { arrivals, victims })
+    }
+
+    /// Trades a `missed` extent that has other misses close by for its like in the longest lull.
+    fn spread(
+        &self,
+        absent: &[Occupant<Id>],
+        resident: &[Occupant<Id>],
+        missed: &[Id],
+        period: usize,
+    ) -> Option<Swap<Id>> {
+        let arrival =
+            absent.iter().filter(|it| missed.contains(&it.id)).max_by_key(|it| it.chunks)?;
+        let (_, weight) = self.of(arrival.id).only_use().filter(|&(_, it)| it * ALIKE >= 1.0)?;
+        let long_reads = absent.iter().filter(|it| it.id != arrival.id).flat_map(|it| {
+            let is_long =
+                |used: f32| 4.0 * used * it.chunks as f32 >= weight * arrival.chunks as f32;
+            self.of(it.id).0.iter().filter(move |&&(_, used)| is_long(used)).map(|&(time, _)| time)
+        });
+        let mut times: Vec<_> = long_reads.collect();
+        times.sort_unstable();
+        let lull_after_trade = times.first()? + period - times.last()?;
+        let times = [&[0], &times[..], &[period]].concat();
+        let lull = times.windows(2).map(|at| at[0]..at[1]).max_by_key(ExactSizeIterator::len)?;
+        if lull.len() < LONG_LULL.max(period / LULLS).max(2 * lull_after_trade) {
+            return None;
+        }
+        let like = resident.iter().filter(|it| it.chunks == arrival.chunks).filter_map(|it| {
+            let (time, used) = self.of(it.id).only_use()?;
+            let off_centre = time.abs_diff(lull.start.midpoint(lull.end));
+            let is_alike = used <= weight * ALIKE && weight <= used * ALIKE;
+            (is_alike && 4 * off_centre <= lull.len()).then_some((off_centre, it.id))
+        });
+        let (_, victim) = like.min_by_key(|&(off_centre, _)| off_centre)?;
+        Some(Swap { arrivals: vec![arrival.id], victims: vec![victim] })
     }
 
     /// Adds victims until there is `room` for `arrival`, provided that each of them is worth it.
@@ -340,6 +396,16 @@ mod tests {
         let mut card = Card::new(101, 50);
         assert_eq!(card.settled(&sweep(READS_ONCE)), Bill { exchanges: 0, brought: 0, missed: 51 });
         assert!(card.resident[100]);
+    }
+
+    #[test]
+    fn data_that_is_read_once_is_spread_through_a_long_loop() {
+        let step = |id| [vec![(READS_ONCE, vec![id])], vec![(READS_ONCE, vec![100]); 5]].concat();
+        let mut card = Card::new(101, 50);
+        let bill = card.settled(&Vec::from_iter((0..100).flat_map(step)));
+        assert_eq!(bill, Bill { exchanges: 0, brought: 0, missed: 51 });
+        let lulls = card.resident[..100].split(|&is_resident| !is_resident).map(<[_]>::len);
+        assert!(lulls.max() <= Some(100 / LULLS), "{:?}", card.resident);
     }
 
     #[test]
