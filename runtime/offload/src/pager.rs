@@ -7,7 +7,7 @@
 //! No lock is held while the program computes, so its threads may wait for each other.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
 use std::{iter, mem};
@@ -41,6 +41,8 @@ pub struct Pager {
     lender: Lender,
     state: Mutex<State>,
     use_ended: Condvar,
+    /// How many of the claims are for calls. It changes only under the lock.
+    calls: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
@@ -60,6 +62,8 @@ struct State {
     holds: FxHashMap<Segment, Hold>,
     /// By segment.
     requests: Vec<Option<Request>>,
+    /// The plan that they were made for, and what was wanted beside its pinned segments.
+    requested: Option<(Arc<Plan>, Vec<Segment>)>,
     /// The stream that all work on the weights so far is on, or is waited for by.
     stream: Option<CudaStream>,
 }
@@ -106,7 +110,7 @@ impl Pager {
             ..State::default()
         });
         let (lender, use_ended) = (Lender::new(&device)?, Condvar::new());
-        Ok(Self { device, weights, names, patience, lender, state, use_ended })
+        Ok(Self { device, weights, names, patience, lender, state, use_ended, calls: 0.into() })
     }
 
     /// The most bytes that it keeps on the device.
@@ -126,7 +130,7 @@ impl Pager {
 
     /// Whether any thread is in a module.
     pub fn is_calling(&self) -> bool {
-        self.state.lock().is_calling()
+        self.calls.load(Ordering::Relaxed) > 0
     }
 
     /// Waits until `step` is on the device, for an operation. What is `written` will be copied back.
@@ -151,7 +155,7 @@ impl Pager {
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
         let mut state = self.state.lock();
-        if !state.is_calling() {
+        if !self.is_calling() {
             let plan = state.habits.as_mut().map(|habits| habits.begin_pass(module));
             state.begin_pass(plan.unwrap_or_default());
         }
@@ -232,6 +236,7 @@ impl Pager {
     ) -> Result<Use<'_>> {
         let (step, number) = (claim.step.clone(), claim.number);
         self.wait_for_room(&mut state, &step, stream)?;
+        self.calls.fetch_add(claim.is_call.into(), Ordering::Relaxed);
         state.claims.push(claim);
         let brought = if step.is_empty() { Ok(None) } else { self.bring(&mut state, &step) };
         drop(state);
@@ -291,12 +296,24 @@ impl Pager {
 
     /// Brings the requests in line with what is in use, and with the plan.
     fn update(&self, state: &mut State) {
+        let (in_use, plan) = (state.in_use(), Arc::clone(&state.plan));
+        let unpinned = in_use.iter().copied().filter(|&segment| !plan.pins(segment));
+        let passing: Vec<_> = unpinned.chain(plan.window(state.position)).collect();
+        // Most steps change nothing, and looking at every segment would make a pass quadratic.
+        let is_same = |(old, passed): &(_, _)| Arc::ptr_eq(old, &plan) && *passed == passing;
+        if state.requested.as_ref().is_some_and(is_same)
+            && in_use.iter().all(|&segment| state.requests[segment].is_some())
+        {
+            return;
+        }
         let wanted = state.wanted();
         self.keep(state, wanted.into_iter());
+        state.requested = state.holds.is_empty().then_some((plan, passing));
     }
 
     /// Lets go of the segments that are not `wanted`, and asks for the missing ones in order.
     fn keep(&self, state: &mut State, wanted: impl Iterator<Item = Segment> + Clone) {
+        state.requested = None;
         let mut is_wanted = vec![false; state.requests.len()];
         wanted.clone().for_each(|segment| is_wanted[segment] = true);
         let unwanted = state.requests.iter_mut().zip(is_wanted).filter(|&(_, wanted)| !wanted);
@@ -343,6 +360,7 @@ impl Drop for Use<'_> {
         let (pager, mut state) = (self.pager, self.pager.state.lock());
         let index = state.claims.iter().rposition(|claim| claim.number == self.claim);
         let claim = state.claims.remove(index.expect("each use has a claim"));
+        pager.calls.fetch_sub(claim.is_call.into(), Ordering::Relaxed);
         let was_exposed = claim.is_call && state.exposed.remove(&claim.thread).is_some();
         let lets_go = was_exposed || !claim.step.is_empty();
         if lets_go || !claim.is_call {
@@ -367,10 +385,6 @@ impl Claim {
 }
 
 impl State {
-    fn is_calling(&self) -> bool {
-        self.claims.iter().any(|claim| claim.is_call)
-    }
-
     /// The steps that the calling thread is using.
     fn own(&self) -> impl Iterator<Item = &Step> {
         let thread = thread::current().id();

@@ -24,6 +24,7 @@ pub(crate) struct Plan {
     steps: Vec<Step>,
     /// In the order in which they are first needed.
     pinned: Vec<Segment>,
+    pins: FxHashSet<Segment>,
     window: usize,
     /// The other segments of each step in turn, and where those of each step begin among them.
     streamed: Vec<Segment>,
@@ -44,7 +45,7 @@ impl Plan {
             plan.streamed.extend(step.iter().filter(|segment| !chosen.contains(segment)));
             plan.positions.entry(step.clone()).or_default().push(position);
         }
-        Self { steps, ..plan }
+        Self { steps, pins: chosen, ..plan }
     }
 
     pub(crate) fn steps(&self) -> &[Step] {
@@ -53,6 +54,10 @@ impl Plan {
 
     pub(crate) fn pinned(&self) -> &[Segment] {
         &self.pinned
+    }
+
+    pub(crate) fn pins(&self, segment: Segment) -> bool {
+        self.pins.contains(&segment)
     }
 
     /// The first position of `step` from `start` on, going round.

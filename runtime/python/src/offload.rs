@@ -62,8 +62,8 @@ impl Pager {
         call(py, || Ok(self.pager.keeps(&step)))
     }
 
-    fn is_calling(&self, py: Python<'_>) -> PyResult<bool> {
-        call(py, || Ok(self.pager.is_calling()))
+    fn is_calling(&self) -> bool {
+        self.pager.is_calling()
     }
 
     #[pyo3(signature = (step, written, operation, *args))]
@@ -167,31 +167,41 @@ pub(crate) fn pack(py: Python<'_>, numbers: Extent, stride: usize, to: Extent) {
 
 /// Unpacks on one device.
 #[pyclass(frozen, module = "uvm._native")]
-pub(crate) struct Unpacker {
-    kernel: Option<codec::Unpacker>,
-    stream: CurrentStream,
-}
+pub(crate) struct Unpacker(Option<codec::Unpacker>);
 
 #[pymethods]
 impl Unpacker {
     #[new]
-    fn new(py: Python<'_>, device: &Device, stream: CurrentStream) -> PyResult<Self> {
+    fn new(py: Python<'_>, device: &Device) -> PyResult<Self> {
         let load = || device.0.ordinal().map(|_| codec::Unpacker::new(&device.0)).transpose();
-        Ok(Self { kernel: call(py, load)?, stream })
+        call(py, load).map(Self)
     }
 
-    fn unpack(&self, py: Python<'_>, packed: Extent, stride: usize, to: Extent) -> PyResult<()> {
-        let gpu = self.kernel.as_ref().zip(self.stream.get(py)?);
-        // SAFETY: the package passes aligned memory of the device, which is lent or is a tensor's.
-        // Loans end, and PyTorch reuses tensors, in the order of the stream.
-        call(py, || unsafe {
-            match gpu {
-                Some((kernel, stream)) => kernel.queue(stream, packed.0, stride, to.0, to.1),
-                None => {
-                    codec::unpack(packed.read(), stride, to.write());
-                    Ok(())
+    /// Unpacks while `pager` has `step` on the device. Returns false if that does not fit.
+    fn unpack(
+        &self,
+        pager: &Bound<'_, Pager>,
+        step: Step,
+        packed: Extent,
+        stride: usize,
+        to: Extent,
+    ) -> PyResult<bool> {
+        let (py, Pager { pager, stream }) = (pager.py(), pager.get());
+        let stream = stream.get(py)?;
+        call(py, || {
+            if !pager.fits(&step) {
+                return Ok(false);
+            }
+            let _lent = pager.operate(step, &[], stream)?;
+            // SAFETY: the package passes aligned memory of the device, which is in the step or is a
+            // tensor's. Loans end, and PyTorch reuses tensors, in the order of the stream.
+            unsafe {
+                match self.0.as_ref().zip(stream) {
+                    Some((kernel, stream)) => kernel.queue(stream, packed.0, stride, to.0, to.1)?,
+                    None => codec::unpack(packed.read(), stride, to.write()),
                 }
             }
+            Ok(true)
         })
     }
 }

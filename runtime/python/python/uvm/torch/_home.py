@@ -7,12 +7,14 @@ from collections.abc import Iterable
 import torch
 
 from .._size import MIB
-from ._layout import Block, Step, laid_out_like, moved, span_of, storage_of
+from ._layout import Block, Step, laid_out_like, moved, span_of
 from ._packing import Packed
 from ._store import Store
 
 set_data = vars(torch._C.TensorBase)["data"].__set__
 """Gives a tensor another's memory, whatever its class says of `data`."""
+
+_storage_id = torch._C._storage_address
 
 SLICE = 16 * MIB
 """A large weight is copied this much at a time, so that it never exists twice."""
@@ -32,11 +34,11 @@ class Home:
         self.step = store.step_of(block.stored)
         self.usual_step = self.step
         """What its module's calls keep: nothing, if its parts, such as experts, move alone."""
-        self._storages = {storage_of(self.memory)._cdata: self.memory}
+        self._storages = {_storage_id(self.memory): self.memory}
         self._unpacking = threading.Lock()
 
     def holds(self, tensor: torch.Tensor) -> bool:
-        return tensor.layout is torch.strided and storage_of(tensor)._cdata in self._storages
+        return tensor.layout is torch.strided and _storage_id(tensor) in self._storages
 
     def step_of(self, span: range) -> Step:
         """The segments that have `span`, once it is not packed."""
@@ -67,7 +69,7 @@ class Home:
                     self.write(span, packed.read(span))
                 # The old storage refuses to give its address.
                 self.memory = self.store.view(self.place)
-                self._storages[storage_of(self.memory)._cdata] = self.memory
+                self._storages[_storage_id(self.memory)] = self.memory
                 _point(list(filter(self.holds, self.tensors.values())), self.memory)
                 self.step, self.packed = self.store.step_of(self.place), None
                 self.usual_step = self.usual_step and self.step

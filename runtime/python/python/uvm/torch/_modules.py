@@ -58,29 +58,35 @@ class _Call:
 
     @uncompiled
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        pager, step = self._pager, Step()
-        is_nested = pager.is_calling()
+        pager, module, step = self._pager, self._module(), Step()
+        body, is_nested = self._compiled or module._call_impl, pager.is_calling()
         if is_nested and not self._homes:
-            return (self._compiled or self._module()._call_impl)(*args, **kwargs)
+            return body(*args, **kwargs)
+        if not (self._compiled or kwargs) and _is_bare_product(module, args):
+            weight, bias = module._parameters["weight"], module._parameters["bias"]
+            # Its copy is all that the product needs.
+            if is_nested and bias is None and (home := home_of(weight)) and (packed := home.packed):
+                return _linear(args[0], packed.copy_of(weight))
+            body, args = _product, (args[0], weight, bias)
+        elif kwargs:
+            body = functools.partial(body, **kwargs)
         for home in self._homes:
             step += home.usual_step
         if is_nested or self._yielder is None:
-            result = pager.call(self._id, step, self._run, args, kwargs)
+            result = pager.call(self._id, step, body, *args)
         else:
-            call = functools.partial(pager.call, self._id, step, self._run, args, kwargs)
-            result = self._yielder.run_pass(pager, self._id, (args, kwargs), call)
+            call = functools.partial(pager.call, self._id, step, body, *args)
+            inputs = args[:1] if body is _product else (args, kwargs)
+            result = self._yielder.run_pass(pager, self._id, inputs, call)
         # Autocast would keep a converted copy of every weight.
         torch.clear_autocast_cache()
         return result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        module = self._module()
-        if self._compiled or kwargs or not _is_bare_product(module, args):
-            return (self._compiled or module._call_impl)(*args, **kwargs)
-        weight, bias = module._parameters["weight"], module._parameters["bias"]
-        weight, bias = for_reading(weight), None if bias is None else for_reading(bias)
-        with torch._C._DisableTorchDispatch():
-            return _linear(args[0], weight, bias)
+
+def _product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    weight, bias = for_reading(weight), None if bias is None else for_reading(bias)
+    with torch._C._DisableTorchDispatch():
+        return _linear(rows, weight, bias)
 
 
 def _is_bare_product(module: Any, inputs: tuple[object, ...]) -> bool:

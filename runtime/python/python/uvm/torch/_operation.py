@@ -16,6 +16,9 @@ PARTS = 4
 """A weight is used in parts if it has this many segments, and an operand is as small a share."""
 
 
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
 class Effects(NamedTuple):
     """What an operation does to its arguments, by the schema that the dispatcher has for it."""
 
@@ -25,6 +28,8 @@ class Effects(NamedTuple):
     written: frozenset[int | str]
     """The positions and names of the arguments."""
     narrow: Narrow | None
+    is_simple: bool
+    """It is run as it is, writes nothing, and takes no list of tensors."""
 
 
 @functools.cache
@@ -41,12 +46,17 @@ def effects_of(operation: OpOverload) -> Effects:
     is_view = is_builtin and operation.is_view
     takes_shape = is_builtin and (name.startswith("new_") or name.endswith("_like"))
     reshapes = torch.Tag.inplace_view in operation.tags and not name.startswith("resize")
+    is_composite = operation.has_kernel_for_dispatch_key(_COMPOSITE)
+    may_only_view, narrow = is_view and is_composite, NARROWINGS.get(operation.name())
+    has_list = any(
+        "List[" in (kind := str(it.type)) and "Tensor" in kind for it in schema.arguments
+    )
     return Effects(
-        is_view
-        and operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
+        may_only_view,
         not (is_view or reshapes or (takes_shape and not written)),
         frozenset(written),
-        NARROWINGS.get(operation.name()),
+        narrow,
+        not (may_only_view or written or narrow or has_list),
     )
 
 

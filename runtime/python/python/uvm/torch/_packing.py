@@ -78,13 +78,10 @@ class Packed:
         return copy
 
     def _unpack(self, offsets: range, step: Step, to: torch.Tensor) -> None:
-        pager, unpack = self._store.pager, self._unpacker.unpack
-        if pager.fits(step):
-            packed = self._address + offsets.start, len(offsets)
-            pager.operate(step, (), unpack, packed, self._stride, _extent_of(to))
-        else:
+        packed, numbers = (self._address + offsets.start, len(offsets)), (to.data_ptr(), to.nbytes)
+        if not self._unpacker.unpack(self._store.pager, step, packed, self._stride, numbers):
             copy = self._store.read(offsets, self._device)
-            unpack(_extent_of(copy), self._stride, _extent_of(to))
+            self._unpacker.unpack(self._store.pager, (), _extent_of(copy), self._stride, numbers)
 
 
 def _numbers_of(block: Block) -> torch.Tensor | None:

@@ -44,7 +44,7 @@ class Store:
 
     @functools.cached_property
     def unpacker(self) -> _native.Unpacker:
-        return _native.Unpacker(self._device._native, self._current_stream)
+        return _native.Unpacker(self._device._native)
 
     def view(self, offsets: range) -> torch.Tensor:
         """Those bytes as the device sees them, in a storage of their own. Nothing is lent."""

@@ -50,6 +50,12 @@ class Weight(torch.Tensor):
         for kind in types:
             if not issubclass(kind, Weight):
                 return NotImplemented
+        if effects.is_simple and not kwargs and (home := _sole_home(args)) is not None:
+            with torch._C._DisableTorchDispatch():
+                if not effects.uses_elements:
+                    return _guarded(func._op(*args), [home])
+                if home.pager.fits(home.step):
+                    return _guarded(home.pager.operate(home.step, (), func._op, *args), [home])
         if effects.may_only_view:
             return func.decompose(*args, **kwargs)
         if func is _SET:
@@ -62,7 +68,7 @@ class Weight(torch.Tensor):
                 result = run(func._op, args, kwargs, operands)
             else:
                 result = func._op(*args, **kwargs)
-            return _guarded(result, operands)
+            return _guarded(result, [operand.home for operand in operands])
 
     @property
     def data(self) -> torch.Tensor:
@@ -232,6 +238,14 @@ def _operands(effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     ]
 
 
+def _sole_home(args: tuple[Any, ...]) -> Home | None:
+    """The home that the only weight among `args` fills, if it is not packed. That is the usual case."""
+    weights = [argument for argument in args if isinstance(argument, Weight)]
+    if len(weights) != 1 or (home := home_of(weights[0])) is None or home.packed is not None:
+        return None
+    return home if weights[0].nbytes >= len(home.place) else None
+
+
 def _count_parts(tensor: torch.Tensor) -> int:
     """How many segments `tensor` fills, if using only some of them would save anything."""
     if (home := home_of(tensor)) is None:
@@ -241,15 +255,15 @@ def _count_parts(tensor: torch.Tensor) -> int:
     return len(home.step) if is_worth_it else 0
 
 
-def _guarded(result: Any, operands: list[Argument]) -> Any:
+def _guarded(result: Any, homes: list[Home]) -> Any:
     """Makes the views among an operation's results weights too."""
     if isinstance(result, (list, tuple)):
-        return type(result)([_guarded(item, operands) for item in result])
+        return type(result)([_guarded(item, homes) for item in result])
     if type(result) is torch.Tensor and not result.is_nested:
-        for operand in operands:
-            if operand.home.holds(result):
+        for home in homes:
+            if home.holds(result):
                 view = torch.Tensor._make_subclass(Weight, result)
-                _register(view, operand.home)
+                _register(view, home)
                 return view
     return result
 
