@@ -46,19 +46,22 @@ extern "C" __global__ void uvm_fill(char *to, u64 word, u64 bytes) {
     if (parts.tail + rank() < bytes) to[parts.tail + rank()] = word >> rank() % 8 * 8;
 }
 
-// Copies whole tiles of one word for each thread. A block begins one at most every `period` ns.
+// Copies whole tiles of one word for each thread. A block sends one at most every `period` ns. With
+// a `snapshot`, it sends only the tiles that differ from that, and adds their bytes to `sent`.
 extern "C" __global__ void uvm_paced_copy(ulonglong2 *to, const ulonglong2 *from, u64 bytes,
-                                          u64 period) {
+                                          u64 period, const ulonglong2 *snapshot, u64 *sent) {
     auto now = [] {
         u64 time;
         asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
         return time;
     };
-    u64 began = now(), due = 0;
+    u64 began = now(), tiles = 0;
     for (u64 i = rank(); i < bytes / sizeof *to; i += threads()) {
-        to[i] = from[i];
-        due += period;
-        while (threadIdx.x == 0 && now() - began < due) {}
-        __syncthreads();
+        const ulonglong2 word = from[i], old = snapshot ? snapshot[i] : word;
+        if (!__syncthreads_or(!snapshot || word.x != old.x || word.y != old.y)) continue;
+        to[i] = word;
+        tiles++;
+        while (threadIdx.x == 0 && now() - began < tiles * period) {}
     }
+    if (snapshot && threadIdx.x == 0) atomicAdd(sent, tiles * blockDim.x * sizeof *to);
 }

@@ -8,6 +8,7 @@ use std::ptr;
 
 use parking_lot::Mutex;
 use uvm::cuda::{Context, Stream as CudaStream, sys as cu};
+use uvm::plain::Departure;
 
 use super::{Function, Geometry, Module, Params};
 use crate::{MIB, Result};
@@ -71,21 +72,22 @@ impl Kernels {
     }
 }
 
-/// A [`PacedCopy`](uvm::plain::PacedCopy) of whole chunks.
+/// A [`PacedCopy`](uvm::plain::PacedCopy).
 pub(crate) unsafe fn paced_copy(
     gpu: &'static Context,
     stream: cu::CUstream,
-    [to, from]: [usize; 2],
-    bytes: usize,
-    speed: f32,
+    Departure { to, from, bytes, speed, snapshot }: Departure,
 ) -> Result<()> {
-    const BLOCKS: usize = 8;
     const THREADS: usize = 1024;
-    let period = (1e9 * (BLOCKS * THREADS * WORD) as f32 / speed) as usize;
-    let params = [to, from, bytes, period].into_iter().fold(Params::new(), Params::value);
+    // Few blocks send more evenly, but comparing takes many to reach the card's own speed.
+    let blocks = if snapshot.is_some() { 128 } else { 8 };
+    let period = (1e9 * (blocks * THREADS * WORD) as f32 / speed) as usize;
+    let (snapshot, counter) = snapshot.map_or((0, 0), |it| (it.address, it.counter));
+    let values = [to, from, bytes, period, snapshot, counter];
+    let params = values.into_iter().fold(Params::new(), Params::value);
     // SAFETY: those are the kernel's parameters, and the caller vouches for the rest.
     unsafe {
-        Kernels::get(gpu)?.paced_copy.start(stream, Geometry::new(BLOCKS, THREADS), &params, 0)
+        Kernels::get(gpu)?.paced_copy.start(stream, Geometry::new(blocks, THREADS), &params, 0)
     }
 }
 

@@ -19,7 +19,7 @@ const WARP: usize = 32;
 pub(crate) const TWINS: &[(&str, usize, Twin)] = &[
     // The runtime's own.
     ("uvm_copy", 3, copy),
-    ("uvm_paced_copy", 4, copy),
+    ("uvm_paced_copy", 6, paced_copy),
     ("uvm_fill", 3, fill),
     // The device tests, the conformance suite and the C test.
     ("add", 4, add),
@@ -108,6 +108,21 @@ impl Control {
 
 fn copy(bus: &mut Bus, launch: &Launch) -> Result {
     bus.copy(launch.param(0), launch.param(1), launch.param(2))
+}
+
+fn paced_copy(bus: &mut Bus, launch: &Launch) -> Result {
+    let [to, from, bytes, _, snapshot, sent] = launch.words();
+    if snapshot == 0 {
+        return copy(bus, launch);
+    }
+    let tile = 16 * launch.threads_per_block;
+    for offset in (0..bytes).step_by(tile) {
+        let new = bus.read(from + offset, tile)?;
+        if new != bus.read(snapshot + offset, tile)? {
+            bus.write(to + offset, &new).and(bus.atomic_add(sent, tile as u64))?;
+        }
+    }
+    Ok(())
 }
 
 fn fill(bus: &mut Bus, launch: &Launch) -> Result {

@@ -70,6 +70,70 @@ fn threads_lose_nothing_while_their_memory_changes_sides() {
     assert!(has_moved(&output) && said(&output).len() == 1, "{output}");
 }
 
+fn word_of(pass: usize) -> usize {
+    pass * 77_773 % (BUFFER / 8)
+}
+
+/// Uses each buffer several times in a row, and clears one word of it.
+fn stream_through(gpu: Gpu, buffers: &[u64], pass: usize) {
+    for &start in buffers {
+        (0..6).for_each(|_| gpu.add(LEGACY, start, BUFFER, 0));
+        ok!(cuMemsetD8Async(start + 8 * word_of(pass) as u64, 0, 8, LEGACY));
+    }
+}
+
+fn has_streamed(gpu: Gpu, buffers: &[u64], passes: usize) -> bool {
+    let mut expected = Vec::from_iter(0..BUFFER as u64 / 8);
+    (0..passes).for_each(|pass| expected[word_of(pass)] = 0);
+    buffers.iter().all(|&start| gpu.read(start, BUFFER) == expected)
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_few_changes_to_data_that_streams_through_the_card_are_kept() {
+    exec("--device-memory 64M").check(|| {
+        let gpu = Gpu::open();
+        let all = buffers(gpu, 30);
+        (0..8).for_each(|pass| stream_through(gpu, &all, pass));
+        assert!(has_streamed(gpu, &all, 8));
+    });
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn simulated_data_that_streams_through_the_card_gets_snapshots_unless_it_all_changes() {
+    exec("--device-memory 64M").check(|| {
+        let (gpu, driver) = (Gpu::open(), Simulator::get());
+        let all = buffers(gpu, 30);
+        let snapshots_in = |passes: &dyn Fn()| {
+            passes();
+            let before = driver.count("cuMemcpyDtoDAsync");
+            passes();
+            driver.count("cuMemcpyDtoDAsync") - before
+        };
+        assert!(snapshots_in(&|| (0..3).for_each(|pass| stream_through(gpu, &all, pass))) >= 30);
+        assert!(snapshots_in(&|| (0..3).for_each(|_| work(gpu, LEGACY, &all))) < 15);
+    });
+}
+
+#[test]
+#[ignore = "needs the simulated driver"]
+fn simulated_a_snapshot_that_fails_loses_nothing() {
+    exec("--device-memory 64M").check(|| {
+        let (gpu, driver) = (Gpu::open(), Simulator::get());
+        let (all, mut passes) = (buffers(gpu, 30), 0);
+        for call in ["cuMemcpyDtoDAsync", "cuMemcpyDtoHAsync"] {
+            let before = driver.count(call);
+            driver.fail(call, 3, Simulator::UNKNOWN_ERROR);
+            while driver.count(call) < before + 4 {
+                stream_through(gpu, &all, passes);
+                passes += 1;
+            }
+        }
+        assert!(has_streamed(gpu, &all, passes));
+    });
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn a_kernel_may_follow_a_pointer_that_its_launch_does_not_show() {

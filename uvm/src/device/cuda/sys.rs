@@ -116,6 +116,9 @@ entry_points! {
         attrs: *mut CUmemcpyAttributes, attrs_idxs: *mut usize, num_attrs: usize,
         h_stream: CUstream,
     );
+    fn cuMemcpyDtoDAsync_v2(
+        dst_device: CUdeviceptr, src_device: CUdeviceptr, byte_count: usize, h_stream: CUstream,
+    );
     fn cuMemcpyDtoHAsync_v2(
         dst_host: *mut c_void, src_device: CUdeviceptr, byte_count: usize, h_stream: CUstream,
     );

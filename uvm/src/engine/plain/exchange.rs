@@ -1,8 +1,9 @@
 //! Moving extents between the card and the host, while the GPU is idle.
 //!
 //! The copies go through the blocks' aliases, so the program's addresses are remapped while they
-//! run. A victim is always copied back, because any kernel may have written it. An extent's old
-//! block keeps its bytes until the copy is known to be complete, so a failure can be undone.
+//! run. Any kernel may have written a victim, so all of it is copied back, or else compared with a
+//! snapshot. An extent's old block keeps its bytes until the copy is known to be complete, so a
+//! failure can be undone.
 //!
 //! Victims leave at less than the link's speed. The driver reads from the card to remap, and the card
 //! asks the host for what arrives. Both wait behind a full queue of outbound data.
@@ -12,6 +13,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use super::forecast::Swap;
+use super::snapshots::{Snapshot, Snapshots};
 use super::supply::{Backing, Supply};
 use super::table::{Extent, ExtentId, Table};
 use crate::cuda::{Context, Marker, Stream, sys as cu};
@@ -28,13 +30,27 @@ const USUAL_LINK_SPEED: f32 = 25e9;
 /// The share of the link's speed at which victims leave.
 const PACE: f32 = 0.7;
 
-/// Queues a copy on a stream: to and from two addresses, of some bytes, at so many a second.
+/// A copy from the card to the host, of whole chunks.
+#[derive(Clone, Copy, Debug)]
+pub struct Departure {
+    /// The address on the host.
+    pub to: usize,
+    /// The address on the card.
+    pub from: usize,
+    /// The size of both.
+    pub bytes: usize,
+    /// The most bytes that may be sent in a second.
+    pub speed: f32,
+    /// If there is one, only the parts that differ from it are sent.
+    pub snapshot: Option<Snapshot>,
+}
+
+/// Queues a departure on a stream.
 ///
 /// # Safety
 ///
-/// The stream is one of that GPU's, which may use both ranges until it has done the copy.
-pub type PacedCopy =
-    unsafe fn(&'static Context, cu::CUstream, [usize; 2], usize, f32) -> Result<()>;
+/// The stream is one of that GPU's, which may use all the ranges until it has done the copy.
+pub type PacedCopy = unsafe fn(&'static Context, cu::CUstream, Departure) -> Result<()>;
 
 /// A stream for each direction.
 #[derive(Debug)]
@@ -90,6 +106,7 @@ struct Exchange<'a> {
     engines: &'a Engines,
     table: &'a mut Table,
     supply: &'a mut Supply,
+    snapshots: &'a Snapshots,
     /// The victims whose copies have been queued, each with the marker behind its copy.
     leaving: VecDeque<(ExtentId, Marker)>,
     left: Vec<ExtentId>,
@@ -131,6 +148,7 @@ impl Engines {
         &self,
         table: &mut Table,
         supply: &mut Supply,
+        snapshots: &mut Snapshots,
         Swap { mut arrivals, mut victims }: Swap<ExtentId>,
     ) -> (Vec<Moved>, Result<()>) {
         arrivals.retain(|&id| table.is_absent(id));
@@ -140,11 +158,19 @@ impl Engines {
             ids.sort_by_key(|&id| Reverse(table.get(id).map(Extent::chunks)));
         }
         let (started, (leaving, left, arriving)) = (Instant::now(), Default::default());
-        let mut exchange = Exchange { engines: self, table, supply, leaving, left, arriving };
+        let mut exchange =
+            Exchange { engines: self, table, supply, snapshots, leaving, left, arriving };
         let outcome = exchange.run(&arrivals, &victims);
         let outcome = outcome.and(self.outbound.synchronize(DOING)).and(exchange.land());
 
         let Exchange { left, arriving, .. } = exchange;
+        match outcome {
+            // SAFETY: the caller keeps the GPU idle, and the copies are over.
+            Ok(()) => unsafe {
+                snapshots.renew((self.context, &self.inbound), table, supply, [&left, &arriving]);
+            },
+            Err(_) => snapshots.release(),
+        }
         let ids = left.iter().map(|&id| (id, false)).chain(arriving.iter().map(|&id| (id, true)));
         let extents: Vec<_> =
             ids.filter_map(|(id, inbound)| Some((table.get(id)?, inbound))).collect();
@@ -173,17 +199,6 @@ impl Engines {
         let copy = || unsafe { cu::cuMemcpyAsync(to, from, chunks * CHUNK_SIZE, stream.raw()) };
         self.context.call(DOING, copy)
     }
-
-    /// # Safety
-    ///
-    /// As [`fetch`](Self::fetch).
-    unsafe fn send(&self, to: cu::CUdeviceptr, from: cu::CUdeviceptr, chunks: usize) -> Result<()> {
-        let (ends, speed) = ([to as usize, from as usize], PACE * self.link_speed);
-        // SAFETY: passed on to the caller.
-        unsafe {
-            (self.paced_copy)(self.context, self.outbound.raw(), ends, chunks * CHUNK_SIZE, speed)
-        }
-    }
 }
 
 impl Exchange<'_> {
@@ -210,6 +225,7 @@ impl Exchange<'_> {
     /// A victim for which the host has no room stays.
     fn start_eviction(&mut self, id: ExtentId, victims: &[ExtentId]) -> Result<()> {
         let chunks = self.table.extent(id).chunks();
+        let snapshot = self.snapshots.of(id).filter(|_| self.table.extent(id).home.is_some());
         if self.table.extent(id).home.is_none() {
             match self.supply.on_host(chunks, self.table.spare_homes(victims)) {
                 Ok(home) => self.table.extent(id).home = Some(home),
@@ -217,13 +233,17 @@ impl Exchange<'_> {
                 Err(_) => return Ok(()),
             }
         }
-        let (extent, stream) = (self.table.extent(id), &self.engines.outbound);
+        let Engines { context, outbound, paced_copy, link_speed, .. } = self.engines;
+        let extent = self.table.extent(id);
         let (Some(home), Some(block)) = (&mut extent.home, &mut extent.block) else {
             unreachable!("a victim is resident, and has just been given a home")
         };
-        // SAFETY: the GPU is idle, and both blocks stay with the extent until the copy is over.
-        unsafe { self.engines.send(home.alias()?, block.alias()?, chunks) }?;
-        self.leaving.push_back((id, stream.mark()?));
+        let (to, from) = (home.alias()? as usize, block.alias()? as usize);
+        let (bytes, speed) = (chunks * CHUNK_SIZE, PACE * link_speed);
+        let departure = Departure { to, from, bytes, speed, snapshot };
+        // SAFETY: the GPU is idle, and all three blocks are kept until the copy is over.
+        unsafe { paced_copy(context, outbound.raw(), departure) }?;
+        self.leaving.push_back((id, outbound.mark()?));
         Ok(())
     }
 

@@ -47,6 +47,15 @@ pub(super) struct Occupant<Id> {
     pub(super) resident: bool,
 }
 
+/// How much one exchange does, in chunks.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Batch {
+    /// What it brings.
+    pub(super) chunks: usize,
+    /// The room that it makes besides, if that is worth evictions.
+    pub(super) keeps_free: usize,
+}
+
 /// The extents that come and those that go, each in the order that they should.
 #[derive(Debug)]
 pub(super) struct Swap<Id> {
@@ -106,7 +115,6 @@ pub(super) struct Forecast<Id = ExtentId> {
     history: VecDeque<Launch<Id>>,
     /// How many more requests for a plan are turned down unseen.
     resting: usize,
-    /// The launches since an exchange was last worth its price.
     calm: usize,
 }
 
@@ -128,14 +136,19 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
         self.calm += 1;
     }
 
+    /// The launches since an exchange was last worth its price.
+    pub(super) fn calm(&self) -> usize {
+        self.calm
+    }
+
     /// What should move before the latest launch. If any of its own extents is worth bringing, the
-    /// next most urgent come too, up to `batch` chunks. `room` gives the chunks that are free.
+    /// next most urgent come too, up to a `batch`. `room` gives the chunks that are free.
     pub(super) fn plan(
         &mut self,
         occupants: impl Iterator<Item = Occupant<Id>>,
         factor: impl Fn(Kind, Operand) -> f32,
         room: impl FnOnce() -> usize,
-        batch: usize,
+        batch: Batch,
     ) -> Option<Swap<Id>> {
         if self.resting > 0 {
             self.resting -= 1;
@@ -223,7 +236,7 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         resident: &[Occupant<Id>],
         missed: &[Id],
         mut room: usize,
-        batch: usize,
+        batch: Batch,
     ) -> Option<Swap<Id>> {
         missed.iter().find_map(|&id| self.due(id))?;
         let (mut absent, mut resident) = (absent.to_vec(), resident.to_vec());
@@ -237,7 +250,7 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
 
         let (mut arrivals, mut victims, mut brought) = (Vec::<Occupant<Id>>::new(), Vec::new(), 0);
         for arrival in absent {
-            if !missed.contains(&arrival.id) && (brought == 0 || brought >= batch) {
+            if !missed.contains(&arrival.id) && (brought == 0 || brought >= batch.chunks) {
                 break;
             }
             if self.make_room(arrival, &mut room, &mut resident, &mut victims) {
@@ -246,19 +259,13 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
             }
         }
         // With room left for one arrival, the next exchange can use both directions from its start.
-        if let [_, .., last] = arrivals[..]
-            && !victims.is_empty()
-        {
-            let largest = arrivals.iter().map(|it| it.chunks).max()?;
-            self.make_room(
-                Occupant { chunks: largest, ..last },
-                &mut room,
-                &mut resident,
-                &mut victims,
-            );
+        let largest = arrivals.iter().map(|it| it.chunks).max().filter(|_| arrivals.len() > 1);
+        let spare =
+            Occupant { chunks: largest.unwrap_or(0) + batch.keeps_free, ..*arrivals.last()? };
+        if !victims.is_empty() && spare.chunks > 0 {
+            self.make_room(spare, &mut room, &mut resident, &mut victims);
         }
-        let arrivals: Vec<Id> = arrivals.iter().map(|it| it.id).collect();
-        (!arrivals.is_empty()).then_some(Swap { arrivals, victims })
+        Some(Swap { arrivals: arrivals.iter().map(|it| it.id).collect(), victims })
     }
 
     /// Trades a `missed` extent that has other misses close by for its like in the longest lull.
@@ -330,6 +337,7 @@ mod tests {
 
     const READS_ONCE: usize = 1;
     const REUSES: usize = 8;
+    const BATCH: Batch = Batch { chunks: 5, keeps_free: 0 };
 
     /// A card with extents of one chunk. A launch's function is also its factor.
     struct Card {
@@ -363,8 +371,12 @@ mod tests {
                 let room = self.capacity - self.resident.iter().filter(|&&is| is).count();
                 let occupants = self.resident.iter().enumerate().map(occupant);
                 if uses.iter().any(|&id| !self.resident[id])
-                    && let Some(swap) =
-                        self.forecast.plan(occupants, |kind, _| kind.function as f32, || room, 5)
+                    && let Some(swap) = self.forecast.plan(
+                        occupants,
+                        |kind, _| kind.function as f32,
+                        || room,
+                        BATCH,
+                    )
                 {
                     assert!(swap.arrivals.len() <= room + swap.victims.len());
                     swap.victims

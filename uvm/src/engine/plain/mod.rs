@@ -13,6 +13,7 @@
 //! | `costs` | Timing launches that reach the host, to learn which of them reuse their data |
 //! | `forecast` | From past launches to the extents that should change places. It is pure |
 //! | `exchange` | Moving those extents, in both directions at once, while the GPU is idle |
+//! | `snapshots` | Copies on the card, which show what a victim need not send back |
 
 #![allow(unsafe_code)]
 
@@ -20,6 +21,7 @@ mod costs;
 mod exchange;
 mod forecast;
 mod launch;
+mod snapshots;
 mod supply;
 mod table;
 
@@ -33,9 +35,11 @@ use parking_lot::Mutex;
 pub use self::costs::Stopwatch;
 use self::costs::{Absent, Costs, Sample};
 use self::exchange::Engines;
-pub use self::exchange::PacedCopy;
-use self::forecast::{Forecast, Occupant, Swap};
+pub use self::exchange::{Departure, PacedCopy};
+use self::forecast::{Batch, Forecast, Occupant, Swap};
 use self::launch::Kind;
+pub use self::snapshots::Snapshot;
+use self::snapshots::Snapshots;
 use self::supply::Supply;
 pub use self::table::Store;
 use self::table::{Extent, ExtentId, Reach, Table};
@@ -53,6 +57,8 @@ const MIN_EXTENTS: usize = 16;
 /// One exchange brings about this share of the capacity. More would save waits for an idle GPU, and
 /// would evict more of what is needed again.
 const BATCHES: usize = 20;
+/// Snapshots give their room back after this many launches without an exchange.
+const SETTLED: usize = 4096;
 
 /// The plain memory of one engine's GPU.
 #[derive(Debug)]
@@ -72,6 +78,7 @@ struct State {
     table: Table,
     supply: Supply,
     engines: Engines,
+    snapshots: Snapshots,
     costs: Costs,
     forecast: Forecast,
 }
@@ -112,14 +119,15 @@ impl Plain {
             fail!(InvalidOperation, "plain memory needs a GPU");
         };
         let (gpu, engines) = (Location::Device(index), Engines::new(context, paced_copy)?);
-        let state = State {
+        let capacity = capacity / CHUNK_SIZE;
+        let state = Mutex::new(State {
             table: Table::default(),
             supply: Supply::new(Arc::clone(&engine), gpu, context, host_limit / CHUNK_SIZE, margin),
             costs: Costs::new(engines.link_speed),
             engines,
+            snapshots: Snapshots::new(capacity / BATCHES + largest_extent(capacity)),
             forecast: Forecast::default(),
-        };
-        let (capacity, state) = (capacity / CHUNK_SIZE, Mutex::new(state));
+        });
         Ok(Self { engine, gpu, context, capacity, overflowing: AtomicBool::new(false), state })
     }
 
@@ -147,8 +155,11 @@ impl Plain {
     /// Makes a store of `bytes`, rounded up to whole chunks, with one reference.
     pub fn create(&self, bytes: usize) -> Result<Store> {
         let chunks = bytes.div_ceil(CHUNK_SIZE);
-        let count = chunks.div_ceil((self.capacity / MIN_EXTENTS).clamp(1, MAX_EXTENT));
-        self.change(|State { table, supply, .. }| {
+        let count = chunks.div_ceil(largest_extent(self.capacity));
+        self.change(|State { table, supply, snapshots, .. }| {
+            if supply.check(chunks, table.absent_chunks()).is_err() {
+                snapshots.release();
+            }
             supply.check(chunks, table.absent_chunks())?;
             let mut extents = Vec::with_capacity(count);
             for index in 0..count {
@@ -252,7 +263,10 @@ impl Plain {
             state = self.state.lock();
             state.costs.add(launch.kind, sample);
         }
-        let State { table, supply, costs, forecast, .. } = &mut *state;
+        let State { table, supply, costs, forecast, snapshots, .. } = &mut *state;
+        if forecast.calm() > SETTLED {
+            snapshots.release();
+        }
         if costs.is_unknown(launch.kind, &absent) {
             return None;
         }
@@ -261,7 +275,7 @@ impl Plain {
             chunks: extent.chunks(),
             resident: extent.is_resident(),
         });
-        let batch = self.capacity / BATCHES;
+        let batch = Batch { chunks: self.capacity / BATCHES, keeps_free: snapshots.demand() };
         let factor = |kind, operand| costs.factor(kind, operand);
         forecast.plan(occupants, factor, || supply.room(), batch).map(Plan)
     }
@@ -274,9 +288,9 @@ impl Plain {
     /// The GPU is idle, and no work is submitted to it until this returns.
     pub unsafe fn exchange(&self, Plan(swap): Plan) -> Result<usize> {
         let _traced = self.begin_loan();
-        self.change(|State { table, supply, engines, .. }| {
+        self.change(|State { table, supply, engines, snapshots, .. }| {
             // SAFETY: passed on to the caller.
-            let (moves, outcome) = unsafe { engines.exchange(table, supply, swap) };
+            let (moves, outcome) = unsafe { engines.exchange(table, supply, snapshots, swap) };
             self.engine.update(|tables| {
                 moves.iter().for_each(|moved| moved.record(&mut tables.journal, self.gpu));
             })?;
@@ -352,7 +366,16 @@ impl Plain {
     fn change<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = change(&mut state);
-        self.overflowing.store(state.table.absent_chunks() > 0, Ordering::Relaxed);
+        let is_overflowing = state.table.absent_chunks() > 0;
+        if !is_overflowing {
+            state.snapshots.release();
+        }
+        self.overflowing.store(is_overflowing, Ordering::Relaxed);
         result
     }
+}
+
+/// In chunks, for a `capacity` in chunks.
+fn largest_extent(capacity: usize) -> usize {
+    (capacity / MIN_EXTENTS).clamp(1, MAX_EXTENT)
 }
