@@ -2,8 +2,10 @@
 //!
 //! | Part | Job |
 //! |---|---|
-//! | [`interpose`] | Getting the program's calls, however it finds the driver, and passing them on |
+//! | [`interpose`] | The C library's calls that are replaced |
 //! | [`calls`] | The driver's calls that are replaced, and what each does |
+//! | [`hook`] | Exporting those, and passing them on |
+//! | [`loader`] | Finding the real functions |
 //! | [`server`] | The runtime, started by the first allocation, and the program's allocations |
 //! | [`gate`] | Stopping all work on the GPU, so that plain memory can change sides |
 //! | [`managed`] | Managed memory: moving it, and what its loans must wait for |
@@ -24,8 +26,10 @@ mod cache;
 mod calls;
 mod driver;
 mod gate;
+mod hook;
 mod interpose;
 mod lending;
+mod loader;
 mod managed;
 mod python;
 mod server;

@@ -101,6 +101,7 @@ impl Pager {
     ) -> Result<Self> {
         internal::declare(device.runtime(), Purpose::Offload);
         let capacity = device.capacity() / device.extent();
+        let expected = expected.iter().map(|step| union(step.iter())).collect();
         let habits = Habits::new(root, expected, capacity);
         let state = Mutex::new(State {
             capacity,

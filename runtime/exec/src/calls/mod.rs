@@ -5,6 +5,7 @@
 mod allocate;
 mod copy;
 mod hints;
+pub(crate) mod lookup;
 mod pointers;
 mod queue;
 mod table;
@@ -24,8 +25,8 @@ use uvm_runtime::{Error, ErrorKind};
 
 pub(crate) use self::table::HOOKS;
 use crate::driver::{Outcome, PER_THREAD_STREAM, Status};
-use crate::interpose::{Hook, dlsym};
-use crate::python;
+use crate::hook::Hook;
+use crate::{loader, python};
 
 /// One call of the program's.
 #[derive(Clone, Copy)]
@@ -53,7 +54,7 @@ impl<'a> Call<'a> {
     }
 
     /// Passes it on, unchanged.
-    pub(crate) fn forward(self) -> Outcome {
+    fn forward(self) -> Outcome {
         (self.forward)().result()
     }
 
@@ -100,7 +101,7 @@ impl<'a> Call<'a> {
 }
 
 /// Says why the call `name` cannot be made under `uvm exec`.
-pub(crate) fn refuse(name: &'static str, why: impl Display) -> Status {
+fn refuse(name: &'static str, why: impl Display) -> Status {
     say_once(name, format_args!("{name} is not supported under `uvm exec`: {why}"));
     Status::NOT_SUPPORTED
 }
@@ -125,10 +126,11 @@ fn native_caller() -> Caller {
     // SAFETY: there is room for that many.
     let count = unsafe { libc::backtrace(frames.as_mut_ptr(), frames.len() as _) } as usize;
     let is_runtime = |frame| {
-        dlsym::module_of(frame)
+        loader::module_of(frame)
             .is_some_and(|(path, _)| path.to_string_lossy().contains("libcudart"))
     };
-    let found = frames[..count].iter().find(|&&frame| !dlsym::is_ours(frame) && !is_runtime(frame));
+    let found =
+        frames[..count].iter().find(|&&frame| !loader::is_ours(frame) && !is_runtime(frame));
     Caller::Address(found.map_or(0, |frame| frame.addr()))
 }
 

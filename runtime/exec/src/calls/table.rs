@@ -11,20 +11,20 @@ use super::copy::{Flat, Solid};
 use super::queue::{Configuration, Kernel};
 use super::virtual_memory::{Rights, Wanted};
 use super::{
-    Call, Place, Properties, Status, allocate, copy, hints, pointers, queue, virtual_memory,
+    Call, Place, Properties, Status, allocate, copy, hints, lookup, pointers, queue, virtual_memory,
 };
 use crate::gate;
-use crate::interpose::{hooks, lookup};
+use crate::hook::hooks;
 
 type Word = usize;
 type Words = *const usize;
 
 hooks! { call;
     11030 [cuGetProcAddress](name: *const c_char, found: *mut *mut c_void, version: u32, flags: u64)
-        => lookup::by_version(call, name, found, version, flags);
+        => lookup::by_version(HOOKS, call, name, found, version, flags);
     12000 [cuGetProcAddress_v2](
         name: *const c_char, found: *mut *mut c_void, version: u32, flags: u64, why: Word
-    ) => lookup::by_version(call, name, found, version, flags);
+    ) => lookup::by_version(HOOKS, call, name, found, version, flags);
 
     // Contexts.
     4000 [cuCtxDestroy_v2](context: Word) => queue::destroy_context(call, context);

@@ -10,7 +10,7 @@ use libc::{FILE, iovec, off_t};
 use uvm_runtime::internal::exec::ADDRESSES;
 use uvm_runtime::{Hold, Region};
 
-use super::dlsym;
+use crate::loader;
 use crate::server::Server;
 
 fn is_managed(region: &Region) -> bool {
@@ -65,7 +65,7 @@ macro_rules! holding {
 fn find(known: &AtomicPtr<c_void>, symbol: &str) -> *mut c_void {
     if known.load(Ordering::Acquire).is_null() {
         let symbol = CStr::from_bytes_with_nul(symbol.as_bytes()).expect("it ends in a zero");
-        known.store(dlsym::next(symbol).expect("the C library has it"), Ordering::Release);
+        known.store(loader::next(symbol).expect("the C library has it"), Ordering::Release);
     }
     known.load(Ordering::Acquire)
 }

@@ -9,15 +9,10 @@ ALIGNMENT = 256
 """CUDA libraries choose their kernels by alignment up to this, so less could change results."""
 
 Step: TypeAlias = tuple[int, ...]
-"""The numbers of the segments that are needed together, in order."""
+"""The numbers of the segments that are needed together."""
 
 storage_of = torch._C.TensorBase.untyped_storage
 """A tensor's storage, whatever its class says."""
-
-
-def union(*steps: Step) -> Step:
-    """The step that needs what any of `steps` does."""
-    return tuple(sorted(set().union(*steps)))
 
 
 def step_of(offsets: range, size: int) -> Step:

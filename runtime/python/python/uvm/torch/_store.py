@@ -12,7 +12,7 @@ from .. import _native
 from .._array import Array
 from .._dlpack import Producer
 from .._runtime import Runtime
-from ._layout import Block, Step, moved, step_of, union
+from ._layout import Block, Step, moved, step_of
 from ._tensors import named_tensors
 
 PATIENCE = 10.0
@@ -96,7 +96,7 @@ class Store:
             tensors = named_tensors(module, recurse=False)
             own = [self.step_of(places.get(id(tensor), range(0))) for _, tensor in tensors]
             is_container = type(module).forward is Module.forward
-            expected += filter(None, own if is_container else [union(*own)])
+            expected += filter(None, own if is_container else [sum(own, ())])
         return expected
 
 

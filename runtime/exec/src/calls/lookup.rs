@@ -3,10 +3,10 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::{mem, ptr};
 
-use super::{Hook, base_name, dlsym};
-use crate::calls::{Call, HOOKS};
+use super::Call;
 use crate::driver::Status;
-use crate::gate;
+use crate::hook::{Hook, base_name};
+use crate::{gate, loader};
 
 /// The latest version of CUDA whose functions are all known here.
 const KNOWN: u32 = 13_020;
@@ -16,17 +16,20 @@ const PER_THREAD: u64 = 2;
 const QUEUEING: [&str; 5] =
     ["cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset", "cuStreamBeginCapture"];
 
-fn named(name: &str) -> impl Iterator<Item = &'static Hook> {
-    HOOKS.iter().copied().filter(move |hook| hook.name() == name)
+type Hooks = &'static [&'static Hook];
+
+fn named(hooks: Hooks, name: &str) -> impl Iterator<Item = &'static Hook> {
+    hooks.iter().copied().filter(move |hook| hook.name() == name)
 }
 
 /// The replacement for the driver's `symbol`, if there is one.
-pub(super) fn by_symbol(symbol: &CStr) -> Option<*mut c_void> {
+pub(crate) fn by_symbol(hooks: Hooks, symbol: &CStr) -> Option<*mut c_void> {
     let name = base_name(symbol.to_str().ok()?);
-    let found = HOOKS.iter().find(|hook| hook.symbol == symbol);
+    let found = hooks.iter().find(|hook| hook.symbol == symbol);
     // A known name with no version is a function from before CUDA 3.2, which has 32-bit pointers.
     let is_ancient = || {
-        named(name).next().is_some() && !symbol.to_bytes().last().is_some_and(u8::is_ascii_digit)
+        named(hooks, name).next().is_some()
+            && !symbol.to_bytes().last().is_some_and(u8::is_ascii_digit)
     };
     found.map(|hook| (hook.replacement)()).or_else(|| (!is_ancient()).then(|| unknown(name))?)
 }
@@ -36,7 +39,8 @@ pub(super) fn by_symbol(symbol: &CStr) -> Option<*mut c_void> {
 /// # Safety
 ///
 /// As for that function.
-pub(crate) unsafe fn by_version(
+pub(super) unsafe fn by_version(
+    hooks: Hooks,
     call: Call<'_>,
     name: *const c_char,
     function: *mut *mut c_void,
@@ -47,11 +51,12 @@ pub(crate) unsafe fn by_version(
     // SAFETY: the driver has accepted both, and has stored its answer.
     let (name, answer) = unsafe { (CStr::from_ptr(name), function.read()) };
     let Some(text) = name.to_str().ok().filter(|_| !answer.is_null()) else { return Ok(()) };
-    let is_known = named(text).next().is_some();
+    let is_known = named(hooks, text).next().is_some();
     let replacement = if is_known && (version <= KNOWN || answer == in_driver(name, flags)) {
         let fits =
             |hook: &&Hook| hook.since <= version && (flags == PER_THREAD || !hook.per_thread);
-        let latest = named(text).filter(fits).max_by_key(|hook| (hook.since, hook.per_thread));
+        let latest =
+            named(hooks, text).filter(fits).max_by_key(|hook| (hook.since, hook.per_thread));
         latest.map(|hook| (hook.replacement)())
     } else {
         unknown(text)
@@ -65,7 +70,7 @@ pub(crate) unsafe fn by_version(
 fn in_driver(name: &CStr, flags: u64) -> *mut c_void {
     type Find = unsafe extern "C" fn(*const c_char, *mut *mut c_void, u32, u64) -> Status;
     let mut found = ptr::null_mut();
-    if let Some(find) = dlsym::in_driver(c"cuGetProcAddress") {
+    if let Some(find) = loader::in_driver(c"cuGetProcAddress") {
         // SAFETY: that is its signature, and it only writes `found`.
         _ = unsafe {
             mem::transmute::<*mut c_void, Find>(find)(name.as_ptr(), &mut found, KNOWN, flags)
@@ -77,7 +82,7 @@ fn in_driver(name: &CStr, flags: u64) -> *mut c_void {
 /// Deals with a function that is newer than this library, and returns its replacement if it has one.
 fn unknown(name: &str) -> Option<*mut c_void> {
     extern "C" fn refuse() -> Status {
-        crate::calls::refuse("cuMemAllocManaged", "this version of it is newer than uvm")
+        super::refuse("cuMemAllocManaged", "this version of it is newer than uvm")
     }
     if QUEUEING.iter().any(|prefix| name.starts_with(prefix)) {
         gate::freeze();
