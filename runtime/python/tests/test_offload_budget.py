@@ -72,6 +72,19 @@ def test_an_operation_that_runs_out_of_memory_gets_the_weights_room(model):
     assert 8 * MIB <= CARD.weights() <= 20 * MIB
 
 
+def test_a_layer_that_is_called_by_itself_is_watched_too(model, monkeypatch):
+    watched = []
+
+    def watch(_, func, types, args=(), kwargs=None):
+        watched.append(func)
+        return func(*args, **(kwargs or {}))
+
+    monkeypatch.setattr(_yielding._Retrying, "__torch_dispatch__", watch)
+    with torch.no_grad():
+        model[0](torch.randn(2, 728))
+    assert torch.ops.aten.addmm.default in watched
+
+
 def test_the_weights_follow_what_others_take_and_give_back(model):
     check(model, 1)
     CARD.others = 30 * MIB

@@ -1,5 +1,5 @@
-// The kernels behind Stream::copy, Stream::fill and the evictions of `uvm exec`. Any grid of at
-// least 16 threads works. scripts/ptx compiles this file.
+// The kernels behind Stream::copy, Stream::fill and the evictions of `uvm exec`. The first two
+// work in any grid of at least 16 threads. scripts/ptx compiles this file.
 
 typedef unsigned long long u64;
 

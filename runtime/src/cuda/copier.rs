@@ -80,7 +80,10 @@ pub(crate) unsafe fn paced_copy(
 ) -> Result<()> {
     const THREADS: usize = 1024;
     // Few blocks send more evenly, but comparing takes many to reach the card's own speed.
-    let blocks = if snapshot.is_some() { 128 } else { 8 };
+    // Each paces itself, so all must run at once.
+    let processors =
+        || gpu.attribute(cu::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT);
+    let blocks = snapshot.map_or(0, |_| processors()).max(8);
     let period = (1e9 * (blocks * THREADS * WORD) as f32 / speed) as usize;
     let (snapshot, counter) = snapshot.map_or((0, 0), |it| (it.address, it.counter));
     let values = [to, from, bytes, period, snapshot, counter];

@@ -112,7 +112,7 @@ fn simulated_data_that_streams_through_the_card_gets_snapshots_unless_it_all_cha
             driver.count("cuMemcpyDtoDAsync") - before
         };
         assert!(snapshots_in(&|| (0..3).for_each(|pass| stream_through(gpu, &all, pass))) >= 30);
-        assert!(snapshots_in(&|| (0..3).for_each(|_| work(gpu, LEGACY, &all))) < 15);
+        assert!(snapshots_in(&|| (0..3).for_each(|_| work(gpu, LEGACY, &all))) < 24);
     });
 }
 

@@ -129,12 +129,14 @@ impl Engines {
         let _views = [blocks[0].map(to, Access::Write)?, blocks[1].map(from, Access::Write)?];
         let [to, from] = [to, from].map(|start| start.address() as cu::CUdeviceptr);
         let mut best = Duration::MAX;
-        for _ in 0..3 {
-            let started = Instant::now();
+        for _ in 0..8 {
+            // The GPU's own clock leaves out the wait for other processes' turns.
+            // SAFETY: the stream is this context's.
+            let now = || unsafe { Marker::timed(context, self.inbound.raw()) };
             // SAFETY: both blocks are this function's own, and outlive the copy.
-            let queued = unsafe { self.fetch(to, from, CHUNKS) };
+            let (start, queued, end) = (now(), unsafe { self.fetch(to, from, CHUNKS) }, now());
             queued.and(self.inbound.synchronize(DOING))?;
-            best = best.min(started.elapsed());
+            best = best.min(end?.since(&start?)?);
         }
         Ok((CHUNKS * CHUNK_SIZE) as f32 / best.as_secs_f32())
     }
@@ -157,6 +159,8 @@ impl Engines {
         for ids in [&mut arrivals, &mut victims] {
             ids.sort_by_key(|&id| Reverse(table.get(id).map(Extent::chunks)));
         }
+        // Those that are only compared are soon done, and should not queue behind the others.
+        victims.sort_by_key(|&id| snapshots.of(id).is_none());
         let (started, (leaving, left, arriving)) = (Instant::now(), Default::default());
         let mut exchange =
             Exchange { engines: self, table, supply, snapshots, leaving, left, arriving };
@@ -169,7 +173,7 @@ impl Engines {
             Ok(()) => unsafe {
                 snapshots.renew((self.context, &self.inbound), table, supply, [&left, &arriving]);
             },
-            Err(_) => snapshots.release(),
+            Err(_) => _ = snapshots.release(),
         }
         let ids = left.iter().map(|&id| (id, false)).chain(arriving.iter().map(|&id| (id, true)));
         let extents: Vec<_> =

@@ -25,6 +25,8 @@ use super::table::ExtentId;
 const PRICE: f32 = 3.0;
 /// How many periods a loop is expected to go on.
 const PERIODS: usize = 4;
+/// The same, once a whole period has needed no exchange. Smaller gains then pay too.
+const SETTLED_PERIODS: usize = 12;
 /// The most launches that are remembered, and so the longest period.
 const HISTORY: usize = 1 << 14;
 /// How many launches stand in for the future when there is no period.
@@ -141,6 +143,11 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
         self.calm
     }
 
+    /// Hears that there was no memory to carry out a plan, so that the next ones can wait.
+    pub(super) fn note_futile_plan(&mut self) {
+        self.resting = RECENT;
+    }
+
     /// What should move before the latest launch. If any of its own extents is worth bringing, the
     /// next most urgent come too, up to a `batch`. `room` gives the chunks that are free.
     pub(super) fn plan(
@@ -163,11 +170,14 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
             None => (RECENT.min(self.history.len()), 1),
         };
         let future = Future { timelines: self.timelines(length, factor), periods };
-        let mut swap = future.choose(&absent, &resident, &missed, room(), batch);
+        let room = room();
+        let mut swap = future.choose(&absent, &resident, &missed, room, batch);
         if swap.is_some() {
             self.calm = 0;
         } else if periods > 1 && self.calm >= length {
-            swap = future.spread(&absent, &resident, &missed, length);
+            let future = Future { periods: SETTLED_PERIODS, ..future };
+            swap = (future.choose(&absent, &resident, &missed, room, batch))
+                .or_else(|| future.spread(&absent, &resident, &missed, length));
         }
         self.resting = if swap.is_none() { length / EFFORT } else { 0 };
         swap
@@ -339,11 +349,12 @@ mod tests {
     const REUSES: usize = 8;
     const BATCH: Batch = Batch { chunks: 5, keeps_free: 0 };
 
-    /// A card with extents of one chunk. A launch's function is also its factor.
+    /// A card with extents of one chunk. A launch's function times `scale` is its factor.
     struct Card {
         forecast: Forecast<usize>,
         resident: Vec<bool>,
         capacity: usize,
+        scale: f32,
     }
 
     /// What a pass has cost.
@@ -357,7 +368,7 @@ mod tests {
     impl Card {
         fn new(extents: usize, capacity: usize) -> Self {
             let resident = (0..extents).map(|id| id < capacity).collect();
-            Self { forecast: Forecast::default(), resident, capacity }
+            Self { forecast: Forecast::default(), resident, capacity, scale: 1.0 }
         }
 
         fn pass(&mut self, launches: &[(usize, Vec<usize>)]) -> Bill {
@@ -370,13 +381,9 @@ mod tests {
                 let occupant = |(id, &resident)| Occupant { id, chunks: 1, resident };
                 let room = self.capacity - self.resident.iter().filter(|&&is| is).count();
                 let occupants = self.resident.iter().enumerate().map(occupant);
+                let factor = |kind: Kind, _| self.scale * kind.function as f32;
                 if uses.iter().any(|&id| !self.resident[id])
-                    && let Some(swap) = self.forecast.plan(
-                        occupants,
-                        |kind, _| kind.function as f32,
-                        || room,
-                        BATCH,
-                    )
+                    && let Some(swap) = self.forecast.plan(occupants, factor, || room, BATCH)
                 {
                     assert!(swap.arrivals.len() <= room + swap.victims.len());
                     swap.victims
@@ -430,6 +437,17 @@ mod tests {
     fn data_that_is_no_longer_used_makes_way() {
         let live: Vec<_> = (50..90).map(|id| (READS_ONCE, vec![id])).collect();
         assert_eq!(Card::new(90, 50).settled(&live), Bill::default());
+    }
+
+    #[test]
+    fn a_small_gain_is_taken_once_a_loop_has_settled() {
+        let [cold, warm] = [(0, 4), (1, 5)].map(|(id, factor)| (factor, vec![id]));
+        let mut card = Card::new(2, 1);
+        card.scale = 0.4;
+        let launches = [cold, warm];
+        assert_eq!(card.pass(&launches).exchanges, 0);
+        assert_eq!(card.settled(&launches), Bill { exchanges: 0, brought: 0, missed: 1 });
+        assert_eq!(card.resident, [false, true]);
     }
 
     #[test]

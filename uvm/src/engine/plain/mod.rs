@@ -54,9 +54,10 @@ use crate::{CHUNK_SIZE, Chunk, Location, Result, Span, fail};
 const MAX_EXTENT: usize = 64;
 /// A capacity has this many extents at least.
 const MIN_EXTENTS: usize = 16;
-/// One exchange brings about this share of the capacity. More would save waits for an idle GPU, and
-/// would evict more of what is needed again.
-const BATCHES: usize = 20;
+/// One exchange brings one part in the first of these of what is on the host, and one part of the
+/// capacity that lies between the two. More would save waits for an idle GPU, and would evict more
+/// of what is needed again.
+const BATCHES: [usize; 2] = [9, 20];
 /// Snapshots give their room back after this many launches without an exchange.
 const SETTLED: usize = 4096;
 
@@ -125,7 +126,7 @@ impl Plain {
             supply: Supply::new(Arc::clone(&engine), gpu, context, host_limit / CHUNK_SIZE, margin),
             costs: Costs::new(engines.link_speed),
             engines,
-            snapshots: Snapshots::new(capacity / BATCHES + largest_extent(capacity)),
+            snapshots: Snapshots::default(),
             forecast: Forecast::default(),
         });
         Ok(Self { engine, gpu, context, capacity, overflowing: AtomicBool::new(false), state })
@@ -157,19 +158,18 @@ impl Plain {
         let chunks = bytes.div_ceil(CHUNK_SIZE);
         let count = chunks.div_ceil(largest_extent(self.capacity));
         self.change(|State { table, supply, snapshots, .. }| {
-            if supply.check(chunks, table.absent_chunks()).is_err() {
-                snapshots.release();
-            }
-            supply.check(chunks, table.absent_chunks())?;
-            let mut extents = Vec::with_capacity(count);
-            for index in 0..count {
-                let size = chunks / count + usize::from(index < chunks % count);
-                extents.push(match supply.on_card(size)? {
-                    Some(block) => Extent::resident(block),
-                    None => Extent::absent(supply.on_host(size, table.spare_homes(&[]))?),
+            let mut make = || {
+                supply.check(chunks, table.absent_chunks())?;
+                let sizes = (0..count).map(|at| chunks / count + usize::from(at < chunks % count));
+                let extents = sizes.map(|size| match supply.on_card(size)? {
+                    Some(block) => Ok(Extent::resident(block)),
+                    None => supply.on_host(size, table.spare_homes(&[])).map(Extent::absent),
                 });
-            }
-            Ok(table.add(extents))
+                extents.collect::<Result<_>>()
+            };
+            let extents =
+                make().or_else(|error| if snapshots.release() { make() } else { Err(error) });
+            Ok(table.add(extents?))
         })
     }
 
@@ -255,6 +255,9 @@ impl Plain {
     /// The extents that should change places before `launch`, which was the last to be observed.
     pub fn plan(&self, launch: &Observed) -> Option<Plan> {
         let mut state = self.state.lock();
+        if state.forecast.calm() > SETTLED {
+            state.snapshots.release();
+        }
         let absent = state.table.absent(&launch.reach)?;
         if let Some(earlier) = state.costs.take_running(launch.kind, &absent) {
             // A program may be far ahead of its GPU, and would repeat a slow launch many times over.
@@ -264,9 +267,6 @@ impl Plain {
             state.costs.add(launch.kind, sample);
         }
         let State { table, supply, costs, forecast, snapshots, .. } = &mut *state;
-        if forecast.calm() > SETTLED {
-            snapshots.release();
-        }
         if costs.is_unknown(launch.kind, &absent) {
             return None;
         }
@@ -275,7 +275,11 @@ impl Plain {
             chunks: extent.chunks(),
             resident: extent.is_resident(),
         });
-        let batch = Batch { chunks: self.capacity / BATCHES, keeps_free: snapshots.demand() };
+        let [most, least] = BATCHES.map(|parts| self.capacity / parts);
+        let chunks = (table.absent_chunks() / BATCHES[0]).clamp(least, most);
+        // The last arrival goes past the end of the batch.
+        snapshots.expect(chunks + largest_extent(self.capacity).div_ceil(2));
+        let batch = Batch { chunks, keeps_free: snapshots.demand() };
         let factor = |kind, operand| costs.factor(kind, operand);
         forecast.plan(occupants, factor, || supply.room(), batch).map(Plan)
     }
@@ -288,9 +292,12 @@ impl Plain {
     /// The GPU is idle, and no work is submitted to it until this returns.
     pub unsafe fn exchange(&self, Plan(swap): Plan) -> Result<usize> {
         let _traced = self.begin_loan();
-        self.change(|State { table, supply, engines, snapshots, .. }| {
+        self.change(|State { table, supply, engines, snapshots, forecast, .. }| {
             // SAFETY: passed on to the caller.
             let (moves, outcome) = unsafe { engines.exchange(table, supply, snapshots, swap) };
+            if moves.is_empty() && outcome.is_ok() {
+                forecast.note_futile_plan();
+            }
             self.engine.update(|tables| {
                 moves.iter().for_each(|moved| moved.record(&mut tables.journal, self.gpu));
             })?;

@@ -15,13 +15,12 @@ use crate::{CHUNK_SIZE, Result};
 
 const DOING: &str = "keeping a copy on the GPU";
 
-/// Their room adds to what must cross the link, so the host must have this many times as much.
+/// Their room adds to what must cross the link, so this many times as much must be on the host.
 const OVERFLOW: usize = 4;
 /// Snapshots are judged after each this many exchanges.
 const TRIAL: usize = 8;
-/// After a trial that fails, they are not tried for this many more, doubled for each earlier failure.
-const REST: usize = 8;
-const MOST_DOUBLINGS: u32 = 8;
+/// After a trial that fails, the next is skipped. Each further failure doubles that, this many times.
+const MOST_DOUBLINGS: u32 = 10;
 
 /// What a victim is compared with.
 #[derive(Clone, Copy, Debug)]
@@ -32,9 +31,9 @@ pub struct Snapshot {
     pub counter: usize,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Snapshots {
-    /// The size of `block`.
+    /// The size that `block` has, or will have.
     chunks: usize,
     /// Its first chunk begins with the counter.
     block: Option<Backing>,
@@ -46,10 +45,11 @@ pub(super) struct Snapshots {
 }
 
 impl Snapshots {
-    /// For exchanges that bring up to `chunks`.
-    pub(super) fn new(chunks: usize) -> Self {
-        let (block, sent, arrivals, worth) = Default::default();
-        Self { chunks: chunks + 1, block, sent, arrivals, worth }
+    /// Hears that exchanges bring up to `chunks`.
+    pub(super) fn expect(&mut self, chunks: usize) {
+        if self.block.is_none() {
+            self.chunks = chunks + 1;
+        }
     }
 
     /// The chunks that the next exchange should leave free for them.
@@ -57,10 +57,11 @@ impl Snapshots {
         if self.worth.is_wanted && self.block.is_none() { self.chunks } else { 0 }
     }
 
-    /// Gives their room back, until exchanges show again that they would pay.
-    pub(super) fn release(&mut self) {
-        (self.block, self.worth.is_wanted) = (None, false);
+    /// Gives their room back, until exchanges show again that they would pay. Says if they had any.
+    pub(super) fn release(&mut self) -> bool {
+        self.worth.is_wanted = false;
         self.arrivals.clear();
+        self.block.take().is_some()
     }
 
     /// The snapshot of `id`, which must have kept its home since it arrived.
@@ -95,7 +96,7 @@ impl Snapshots {
         self.block.take_if(|_| !self.worth.is_wanted);
         // SAFETY: passed on to the caller.
         let taken = unsafe { self.take(context, stream, table, supply, arrived) };
-        let taken = stream.synchronize(DOING).and(taken).inspect_err(|_| self.release());
+        let taken = stream.synchronize(DOING).and(taken).inspect_err(|_| _ = self.release());
         self.arrivals = taken.unwrap_or_default();
     }
 
@@ -169,7 +170,7 @@ impl Worth {
         }
         let pays = 2 * self.spared > self.left;
         let (failures, resting) = match (self.is_wanted, pays) {
-            (true, false) => (self.failures + 1, REST << self.failures.min(MOST_DOUBLINGS)),
+            (true, false) => (self.failures + 1, 1 << self.failures.min(MOST_DOUBLINGS)),
             (true, true) => (0, 0),
             (false, _) => (self.failures, self.resting.saturating_sub(1)),
         };
@@ -195,6 +196,6 @@ mod tests {
     fn snapshots_are_kept_only_for_victims_that_come_and_go_unchanged() {
         assert_eq!(share(true, false), 1001 - TRIAL);
         assert_eq!(share(false, false), 0);
-        assert!((1..50).contains(&share(true, true)));
+        assert!((1..70).contains(&share(true, true)));
     }
 }

@@ -62,9 +62,11 @@ class _Call:
         body, is_nested = self._compiled or module._call_impl, pager.is_calling()
         if is_nested and not self._homes:
             return body(*args, **kwargs)
-        if not (self._compiled or kwargs) and _is_bare_product(module, args):
+        yielder = None if is_nested else self._yielder
+        # A yielder has to see each operation.
+        if not (self._compiled or kwargs or yielder) and _is_bare_product(module, args):
             weight, bias = module._parameters["weight"], module._parameters["bias"]
-            # Its copy is all that the product needs.
+            # The product of a packed weight needs only an unpacked copy.
             if is_nested and bias is None and (home := home_of(weight)) and (packed := home.packed):
                 return _linear(args[0], packed.copy_of(weight))
             body, args = _product, (args[0], weight, bias)
@@ -72,12 +74,11 @@ class _Call:
             body = functools.partial(body, **kwargs)
         for home in self._homes:
             step += home.usual_step
-        if is_nested or self._yielder is None:
+        if yielder is None:
             result = pager.call(self._id, step, body, *args)
         else:
             call = functools.partial(pager.call, self._id, step, body, *args)
-            inputs = args[:1] if body is _product else (args, kwargs)
-            result = self._yielder.run_pass(pager, self._id, inputs, call)
+            result = yielder.run_pass(pager, self._id, (args, kwargs), call)
         # Autocast would keep a converted copy of every weight.
         torch.clear_autocast_cache()
         return result
