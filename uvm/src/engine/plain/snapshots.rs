@@ -105,8 +105,8 @@ impl Snapshots {
         let (mut sent, counter) = (0usize, block.alias()?);
         let to = (&raw mut sent).cast();
         // SAFETY: both ends are one word, and a copy to pageable memory is over on return.
-        context
-            .call(DOING, || unsafe { cu::cuMemcpyDtoHAsync_v2(to, counter, 8, stream.raw()) })?;
+        let read = || unsafe { cu::cuMemcpyDtoHAsync_v2(to, counter, 8, stream.raw()) };
+        context.call(DOING, read)?;
         stream.synchronize(DOING).map(|()| sent.wrapping_sub(mem::replace(&mut self.sent, sent)))
     }
 
