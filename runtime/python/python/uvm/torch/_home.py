@@ -14,7 +14,7 @@ from ._store import Store
 set_data = vars(torch._C.TensorBase)["data"].__set__
 """Gives a tensor another's memory, whatever its class says of `data`."""
 
-_storage_id = torch._C._storage_address
+_storage_id = torch._C._storage_address  # type: ignore[attr-defined, unused-ignore]
 
 SLICE = 16 * MIB
 """A large weight is copied this much at a time, so that it never exists twice."""

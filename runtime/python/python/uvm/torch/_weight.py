@@ -239,7 +239,7 @@ def _operands(effects: Effects, args: tuple[Any, ...], kwargs: dict[str, Any]) -
 
 
 def _sole_home(args: tuple[Any, ...]) -> Home | None:
-    """The home that the only weight among `args` fills, if it is not packed. That is the usual case."""
+    """The home that the only weight among `args` fills, if it is not packed."""
     weights = [argument for argument in args if isinstance(argument, Weight)]
     if len(weights) != 1 or (home := home_of(weights[0])) is None or home.packed is not None:
         return None
