@@ -40,6 +40,10 @@ class Home:
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.layout is torch.strided and _storage_id(tensor) in self._storages
 
+    def is_filled_by(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor` has as many bytes. If it repeats them, it is taken to need all."""
+        return tensor.nbytes >= len(self.place)
+
     def step_of(self, span: range) -> Step:
         """The segments that have `span`, once it is not packed."""
         return self.store.step_of(moved(span, self.place.start))

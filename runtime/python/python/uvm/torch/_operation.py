@@ -76,7 +76,7 @@ def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argumen
         tensor, home, is_written = operand
         if is_written and home.packed is not None:
             home.unpack()
-        span = None if _is_whole(tensor, home) else span_of(tensor)
+        span = None if home.is_filled_by(tensor) else span_of(tensor)
         is_part = span is not None and PARTS * len(span) <= len(home.place)
         # Only its own module's ways count, and not a look from outside.
         if is_part and len(home.step) >= PARTS and home.pager.keeps(home.step):
@@ -99,11 +99,6 @@ def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argumen
             return _on_copies(call, args, kwargs, operands)
         operation = functools.partial(pager.operate, read, written, operation)
     return operation()
-
-
-def _is_whole(tensor: torch.Tensor, home: Home) -> bool:
-    """Whether `tensor` has as many bytes as `home`. If it repeats them, it is taken to need all."""
-    return tensor.nbytes >= len(home.place)
 
 
 def _on_copies(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argument]) -> Any:

@@ -78,7 +78,7 @@ class Packed:
         return copy
 
     def _unpack(self, offsets: range, step: Step, to: torch.Tensor) -> None:
-        packed, numbers = (self._address + offsets.start, len(offsets)), (to.data_ptr(), to.nbytes)
+        packed, numbers = (self._address + offsets.start, len(offsets)), _extent_of(to)
         if not self._unpacker.unpack(self._store.pager, step, packed, self._stride, numbers):
             copy = self._store.read(offsets, self._device)
             self._unpacker.unpack(self._store.pager, (), _extent_of(copy), self._stride, numbers)

@@ -243,7 +243,7 @@ def _sole_home(args: tuple[Any, ...]) -> Home | None:
     weights = [argument for argument in args if isinstance(argument, Weight)]
     if len(weights) != 1 or (home := home_of(weights[0])) is None or home.packed is not None:
         return None
-    return home if weights[0].nbytes >= len(home.place) else None
+    return home if home.is_filled_by(weights[0]) else None
 
 
 def _count_parts(tensor: torch.Tensor) -> int:
