@@ -15,7 +15,8 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::Result;
-use crate::sys::thread::{die, forked, spawn};
+use crate::sys::spawn::spawn;
+use crate::sys::thread::{die, forked};
 
 /// Whether helpers leave other work for this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

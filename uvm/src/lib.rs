@@ -91,7 +91,8 @@ pub use sys::descriptor::Kept;
 pub use sys::freeze::holding_writers;
 pub use sys::process::warn;
 pub use sys::segv::reclaim as reclaim_signal;
-pub use sys::thread::{ThreadId, forked, spawn};
+pub use sys::spawn::spawn;
+pub use sys::thread::{ThreadId, forked};
 pub use sys::uffd::open_userfaultfd;
 
 /// The CUDA driver, for `uvm-runtime`'s launches.

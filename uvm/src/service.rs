@@ -17,7 +17,7 @@ use rustc_hash::FxHashMap;
 use crate::gang::spin_until;
 use crate::pages::Fault;
 use crate::space::Space;
-use crate::sys::thread::spawn_service;
+use crate::sys::spawn::spawn_service;
 use crate::{Access, Chunk, Result, ThreadId, machine};
 
 /// Long enough for a thread that was just woken to fault again.

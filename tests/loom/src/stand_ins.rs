@@ -4,7 +4,7 @@ use crate::stream::Event;
 use crate::{Plain, Result};
 
 pub(crate) mod sys {
-    pub(crate) mod thread {
+    pub(crate) mod spawn {
         use std::thread::JoinHandle;
 
         pub(crate) fn spawn(
@@ -13,7 +13,9 @@ pub(crate) mod sys {
         ) -> crate::Result<JoinHandle<()>> {
             Ok(std::thread::spawn(body))
         }
+    }
 
+    pub(crate) mod thread {
         pub(crate) fn forked() -> bool {
             false
         }

@@ -1,36 +1,71 @@
 //! Data needs few of the process's mappings, and still migrates when they run short.
 
 use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::NonNull;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::{fs, thread};
 
 use nix::errno::Errno;
+use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::mman::{ProtFlags, mprotect, munmap};
+use nix::unistd::Pid;
 use uvm_runtime::Location::Host;
 use uvm_runtime::{Advice, CHUNK_SIZE, ErrorKind, Mover, Runtime};
-use uvm_tests::{Child, DEVICE, WORDS, exact, is_numbered, layout, numbered, uses_signals};
+use uvm_tests::{Child, DEVICE, Ended, WORDS, exact, is_numbered, layout, numbered, uses_signals};
 
 use crate::support::{
-    PAGE, amid, assert_error, isolated, map, send, with_each_mover, with_userfaultfd,
+    PAGE, amid, assert_error, each_apart, isolated, map, send, with_each_mover, with_userfaultfd,
 };
 use crate::usage::{Usage, settle};
 
-/// Calls `body` while the process has all but about `spare` of the mappings that it may have.
+/// While it lives, the process has all but a few of the mappings that it may have.
+pub(crate) struct Shortage {
+    filler: NonNull<c_void>,
+    bytes: usize,
+}
+
+impl Shortage {
+    /// Leaves about `spare` mappings.
+    pub(crate) fn leaving(spare: usize) -> Self {
+        let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
+        let bytes = 2 * limit.trim().parse::<usize>().unwrap() * PAGE;
+        let filler = map(0, bytes, ProtFlags::PROT_NONE);
+        // SAFETY: the pages are the filler's, which nothing uses.
+        let protect =
+            |offset, length, access| unsafe { mprotect(filler.byte_add(offset), length, access) };
+        let split = |offset| protect(offset, PAGE, ProtFlags::PROT_READ);
+        assert_eq!((0..bytes).step_by(2 * PAGE).try_for_each(split), Err(Errno::ENOMEM));
+        protect(0, spare * PAGE, ProtFlags::PROT_NONE).unwrap();
+        Self { filler, bytes }
+    }
+}
+
+impl Drop for Shortage {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses the filler.
+        unsafe { munmap(self.filler, self.bytes) }.unwrap();
+    }
+}
+
+/// Calls `body` during a [`Shortage`].
 pub(crate) fn with_spare_mappings<R>(spare: usize, body: impl FnOnce() -> R) -> R {
-    let limit = fs::read_to_string("/proc/sys/vm/max_map_count").unwrap();
-    let bytes = 2 * limit.trim().parse::<usize>().unwrap() * PAGE;
-    let filler = map(0, bytes, ProtFlags::PROT_NONE);
-    // SAFETY: the pages are the filler's, which nothing uses.
-    let protect =
-        |offset, length, access| unsafe { mprotect(filler.byte_add(offset), length, access) };
-    let split = |offset| protect(offset, PAGE, ProtFlags::PROT_READ);
-    assert_eq!((0..bytes).step_by(2 * PAGE).try_for_each(split), Err(Errno::ENOMEM));
-    protect(0, spare * PAGE, ProtFlags::PROT_NONE).unwrap();
-    let result = body();
-    // SAFETY: as above.
-    unsafe { munmap(filler, bytes) }.unwrap();
-    result
+    let _shortage = Shortage::leaving(spare);
+    body()
+}
+
+/// Calls `body` in a new process for each number of mappings that a thread could get halfway with.
+pub(crate) fn with_each_few(body: impl Fn(usize)) {
+    let case = |&spare: &usize| {
+        // Each thread then needs a heap of its own, as it does on a machine with many cores.
+        // SAFETY: the call only changes a setting.
+        unsafe { libc::mallopt(libc::M_ARENA_MAX, 1000) };
+        body(spare);
+    };
+    each_apart(&[0, 2, 4, 6, 8, 10, 20], case, |_, Ended { status, output }| {
+        assert!(status.success(), "{status}:\n{output}");
+    });
 }
 
 #[test]
@@ -142,5 +177,42 @@ fn what_needs_a_mapping_at_the_limit_gives_an_error_and_loses_nothing() {
         send(&rt, &first, DEVICE);
         assert!(layout(&rt, &first) == "00" && is_numbered(&first) && is_numbered(&last));
         assert!(rt.zeroed::<u64>(WORDS).unwrap().iter().all(|&word| word == 0));
+    });
+}
+
+#[test]
+fn streams_are_made_or_refused_as_the_mappings_run_out() {
+    with_each_few(|spare| {
+        let rt = exact(1).build().unwrap();
+        let mut streams = Vec::new();
+        let refusal = with_spare_mappings(spare, || {
+            loop {
+                match rt.stream(0) {
+                    Ok(stream) => streams.push(stream),
+                    Err(error) => break error,
+                }
+            }
+        });
+        assert_error(&refusal, ErrorKind::OutOfResources, "vm.max_map_count");
+        streams.iter().for_each(|stream| stream.synchronize().unwrap());
+    });
+}
+
+#[test]
+fn a_stream_needs_no_more_mappings_once_it_is_made() {
+    isolated(|| {
+        // New threads now run only when this one sleeps, or has had its turn.
+        let mut one_core = CpuSet::new();
+        one_core.set(sched_getcpu().unwrap()).unwrap();
+        sched_setaffinity(Pid::from_raw(0), &one_core).unwrap();
+        // SAFETY: the call only reads the parameters.
+        let code = unsafe {
+            libc::sched_setscheduler(0, libc::SCHED_BATCH, &libc::sched_param { sched_priority: 0 })
+        };
+        assert_eq!(code, 0);
+
+        let (rt, _shortage) = (exact(1).build().unwrap(), Shortage::leaving(100));
+        let stream = rt.stream(0).unwrap();
+        with_spare_mappings(0, || stream.synchronize()).unwrap();
     });
 }

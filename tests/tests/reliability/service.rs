@@ -1,5 +1,6 @@
 //! Faults that have to wait hold up no others.
 
+use std::cell::Cell;
 use std::os::unix::thread::JoinHandleExt;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,6 +12,7 @@ use nix::sys::signal::{SigHandler, Signal, signal};
 use uvm_tests::{DEVICE, WORDS, exact, is_numbered, numbered};
 
 use crate::intercept::Gate;
+use crate::mappings::{Shortage, with_each_few};
 use crate::support::{isolated, send};
 use crate::usage::{eventually, settle, threads};
 
@@ -93,5 +95,17 @@ fn a_service_that_cannot_start_threads_catches_up_when_it_can() {
             allow(allowed);
         };
         stall(MANY, || allow(0), relent);
+    });
+}
+
+#[test]
+fn a_service_whose_new_threads_lack_mappings_catches_up_when_there_are_some() {
+    with_each_few(|spare| {
+        let shortage = Cell::new(None);
+        let relent = |_: &[_]| {
+            assert!(service_threads() < MANY);
+            shortage.take();
+        };
+        stall(MANY, || shortage.set(Some(Shortage::leaving(spare))), relent);
     });
 }

@@ -17,7 +17,7 @@ use super::{Frame, Pool, Vacant};
 use crate::gang::{Gang, Priority};
 use crate::pages::PageTable;
 use crate::sys::memory::{self, Segment};
-use crate::sys::thread::spawn;
+use crate::sys::spawn::spawn;
 use crate::{Chunk, Result, sys};
 
 /// The number of frames in a segment. No single move crosses the end of one.

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 
 use super::{EvictionPolicy, Miss, ReadAheadPolicy};
-use crate::sys::thread::spawn;
+use crate::sys::spawn::spawn;
 use crate::{Chunk, Result, Span};
 
 const PATIENCE: Duration = Duration::from_millis(250);

@@ -90,7 +90,7 @@ pub(crate) fn keep_alive(number: RawFd) {
         drop(done);
         while is_alone && nix::unistd::sleep(u32::MAX) > 0 {}
     };
-    if super::thread::spawn_service(c"uvm-anchor", anchor).is_ok() {
+    if super::spawn::spawn_service(c"uvm-anchor", anchor).is_ok() {
         _ = wait.recv();
     }
 }

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use super::segv::{self, Server, Touch};
-use super::{memory, thread};
+use super::{memory, spawn};
 
 static WATCHED: OnceLock<Range<usize>> = OnceLock::new();
 static IS_FROZEN: AtomicBool = AtomicBool::new(false);
@@ -20,7 +20,7 @@ pub fn holding_writers<R>(addresses: Range<usize>, body: impl FnOnce() -> R) -> 
     WATCHED.set(addresses).expect("a process does this once");
     segv::install(Server::Freeze, wait);
     // A signal handler that wrote on this thread would wait for ever.
-    thread::without_signals(|| {
+    spawn::without_signals(|| {
         IS_FROZEN.store(true, SeqCst);
         let result = body();
         IS_FROZEN.store(false, SeqCst);

@@ -14,7 +14,8 @@ use std::{process, ptr, thread};
 use parking_lot::Mutex;
 use procfs::process::Process;
 
-use super::thread::{ThreadId, forked, spawn_service};
+use super::spawn::spawn_service;
+use super::thread::{ThreadId, forked};
 
 const INTERVAL: Duration = Duration::from_millis(500);
 

@@ -11,6 +11,7 @@ pub(crate) mod memory;
 pub(crate) mod process;
 pub(crate) mod segv;
 pub(crate) mod spare;
+pub(crate) mod spawn;
 pub(crate) mod thread;
 pub(crate) mod uffd;
 
