@@ -13,7 +13,6 @@ use std::{hint, ptr};
 
 use nix::sys::prctl;
 use nix::sys::signal::{SigSet, SigmaskHow, Signal};
-use parking_lot::Mutex;
 
 use super::thread::die;
 use super::{Errno, lifetime, loader, spare};
@@ -30,8 +29,6 @@ const MAPPINGS_PER_THREAD: usize = MAPPINGS_PER_HEAP + 4;
 /// A signal handler may touch managed memory, so it must not run on a thread that a fault depends
 /// on (invariant 4).
 pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
-    /// Keeps two threads from counting on the same mappings.
-    static STARTING: Mutex<()> = Mutex::new(());
     loader::link();
     let running = Arc::new(OnceLock::new());
     let report = Arc::clone(&running);
@@ -40,7 +37,6 @@ pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> Result<JoinHan
         lifetime::run_as_ours(body);
     };
     without_signals(|| {
-        let _alone = STARTING.lock();
         spare::check_room(MAPPINGS_PER_THREAD).map_err(|errno| cannot_start(name, errno))?;
         let spawned = thread::Builder::new().name(name.to_owned()).spawn(body);
         spawned.inspect(|_| *running.wait()).map_err(|error| cannot_start(name, error))
