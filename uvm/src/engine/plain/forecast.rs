@@ -25,8 +25,6 @@ use super::table::ExtentId;
 const PRICE: f32 = 3.0;
 /// How many periods a loop is expected to go on.
 const PERIODS: usize = 4;
-/// The same, once a whole period has needed no exchange. Smaller gains then pay too.
-const SETTLED_PERIODS: usize = 12;
 /// The most launches that are remembered, and so the longest period.
 const HISTORY: usize = 1 << 14;
 /// How many launches stand in for the future when there is no period.
@@ -175,9 +173,7 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
         if swap.is_some() {
             self.calm = 0;
         } else if periods > 1 && self.calm >= length {
-            let future = Future { periods: SETTLED_PERIODS, ..future };
-            swap = (future.choose(&absent, &resident, &missed, room, batch))
-                .or_else(|| future.spread(&absent, &resident, &missed, length));
+            swap = future.spread(&absent, &resident, &missed, length);
         }
         self.resting = if swap.is_none() { length / EFFORT } else { 0 };
         swap
@@ -349,12 +345,11 @@ mod tests {
     const REUSES: usize = 8;
     const BATCH: Batch = Batch { chunks: 5, keeps_free: 0 };
 
-    /// A card with extents of one chunk. A launch's function times `scale` is its factor.
+    /// A card with extents of one chunk. A launch's function is its factor.
     struct Card {
         forecast: Forecast<usize>,
         resident: Vec<bool>,
         capacity: usize,
-        scale: f32,
     }
 
     /// What a pass has cost.
@@ -368,7 +363,7 @@ mod tests {
     impl Card {
         fn new(extents: usize, capacity: usize) -> Self {
             let resident = (0..extents).map(|id| id < capacity).collect();
-            Self { forecast: Forecast::default(), resident, capacity, scale: 1.0 }
+            Self { forecast: Forecast::default(), resident, capacity }
         }
 
         fn pass(&mut self, launches: &[(usize, Vec<usize>)]) -> Bill {
@@ -381,7 +376,7 @@ mod tests {
                 let occupant = |(id, &resident)| Occupant { id, chunks: 1, resident };
                 let room = self.capacity - self.resident.iter().filter(|&&is| is).count();
                 let occupants = self.resident.iter().enumerate().map(occupant);
-                let factor = |kind: Kind, _| self.scale * kind.function as f32;
+                let factor = |kind: Kind, _| kind.function as f32;
                 if uses.iter().any(|&id| !self.resident[id])
                     && let Some(swap) = self.forecast.plan(occupants, factor, || room, BATCH)
                 {
@@ -437,17 +432,6 @@ mod tests {
     fn data_that_is_no_longer_used_makes_way() {
         let live: Vec<_> = (50..90).map(|id| (READS_ONCE, vec![id])).collect();
         assert_eq!(Card::new(90, 50).settled(&live), Bill::default());
-    }
-
-    #[test]
-    fn a_small_gain_is_taken_once_a_loop_has_settled() {
-        let [cold, warm] = [(0, 4), (1, 5)].map(|(id, factor)| (factor, vec![id]));
-        let mut card = Card::new(2, 1);
-        card.scale = 0.4;
-        let launches = [cold, warm];
-        assert_eq!(card.pass(&launches).exchanges, 0);
-        assert_eq!(card.settled(&launches), Bill { exchanges: 0, brought: 0, missed: 1 });
-        assert_eq!(card.resident, [false, true]);
     }
 
     #[test]
