@@ -158,7 +158,9 @@ mod tests {
         let streams: Vec<_> = (0..20).map(|_| rt.stream(0).unwrap()).collect();
         let to_ask = || rt.shared.busy_queues.members().len();
         for used in [20, 0, 3] {
-            streams[..used].iter().for_each(|stream| stream.synchronize().unwrap());
+            streams[..used]
+                .iter()
+                .for_each(|stream| stream.launch(crate::Launch::new(), 1, |_| ()).wait().unwrap());
             assert_eq!(to_ask(), used);
             drop(rt.zeroed::<u8>(1).unwrap());
             assert_eq!(to_ask(), 0);

@@ -46,8 +46,8 @@
 //!
 //! Under an engine's lock, code takes only a pool's free list or a policy's mailbox, one at a time.
 //! No system call, driver call, copy or policy runs under it. A pause may be taken before the locks
-//! of a GPU's pins, and no lock is held while taking the engine's, except a checked GPU's extents
-//! and the lock of plain memory.
+//! of a GPU's pins, and no lock is held while taking the engine's, except a checked GPU's extents,
+//! the lock of plain memory, and a stream's queue in [`Engine::lend_if_ready`].
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("uvm runs on 64-bit Linux only");

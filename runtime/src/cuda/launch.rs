@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use uvm::cuda::{Marker, Running};
+use uvm::gang::HAND_OFF;
 use uvm::{Borrower, Piece, ThreadId, fail};
 
 use super::convoy::BRIEF;
@@ -31,9 +32,21 @@ pub(crate) struct GpuKernel {
 
 /// A kernel that was handed to the driver. Its loan must outlast it, whatever else fails.
 struct Flight {
-    end: Result<Marker>,
+    /// None once it has been seen to be reached.
+    end: Option<Result<Marker>>,
+    /// When it began to run. That is not known for one that follows another.
+    since: Option<Instant>,
     _running: Running,
     _loan: uvm::Loan,
+}
+
+/// What a look finds of a kernel that the driver has. A fault is left for executing it to find.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
+    Running,
+    /// It began too recently to have ended long ago.
+    JustEnded,
+    EndedUnseen,
 }
 
 impl Stream {
@@ -105,13 +118,14 @@ impl GpuKernel {
             && leader.as_ref().is_none_or(|leader| !self.is_controlled() && leader.lent == lent);
         let running = may_start.then(|| gpu_stream.context.try_run())??;
         let loan = engine.lend_if_ready(self.device.index(), pieces, self.submitter)?;
-        match leader {
+        match &leader {
             Some(leader) if !leader.commit() => return None,
             Some(_) => {}
             None => event.advance(Status::Running),
         }
         let flight = self.flight.insert(self.take_off(gpu_stream, loan, running));
-        let leads = flight.end.is_ok() && !self.is_controlled();
+        flight.since.take_if(|_| leader.is_some());
+        let leads = matches!(flight.end, Some(Ok(_))) && !self.is_controlled();
         (leads && self.function.was_brief().load(Ordering::Relaxed))
             .then(|| Leader { event: event.clone(), lent })
     }
@@ -120,16 +134,34 @@ impl GpuKernel {
         self.flight.is_some()
     }
 
+    /// Looks at a kernel that was started with none ahead of it. If it has ended, executing it needs
+    /// no waiting.
+    pub(crate) fn progress(&mut self) -> Progress {
+        let Some(Flight { end, since: Some(since), .. }) = &mut self.flight else {
+            return Progress::Running;
+        };
+        end.take_if(|end| end.as_ref().is_ok_and(Marker::is_reached));
+        let age = since.elapsed();
+        if age >= BRIEF {
+            self.function.was_brief().store(false, Ordering::Relaxed);
+        }
+        match end {
+            Some(_) => Progress::Running,
+            None if age < HAND_OFF => Progress::JustEnded,
+            None => Progress::EndedUnseen,
+        }
+    }
+
     pub(crate) fn execute(mut self, event: &Event) -> Result<()> {
-        let (control, who) = (event.control()?, self.launch.describe());
-        let traced = self.launch.begin(&self.device);
-        let ran = self.launch_and_wait(event).map_err(|error| error.context(&who));
-        let outcome = ran.and_then(|()| control.outcome(&who));
+        let (control, traced) = (event.control()?, self.launch.begin(&self.device));
+        let ran = self.launch_and_wait(event);
+        let who = || self.launch.describe();
+        let outcome = ran.map_err(|error| error.context(who())).and_then(|()| control.outcome(who));
         crate::trace::end_kernel(traced, event, &outcome);
         outcome
     }
 
-    fn launch_and_wait(mut self, event: &Event) -> Result<()> {
+    fn launch_and_wait(&mut self, event: &Event) -> Result<()> {
         let (context, control) = (self.device.context()?, event.control()?);
         if !ptr::eq(context, self.function.context()) {
             fail!(InvalidValue, "it was loaded on another GPU");
@@ -151,10 +183,13 @@ impl GpuKernel {
             }
         };
         event.advance(Status::Running);
-        let (since, end) = (Instant::now(), flight.end.as_ref().map_err(Clone::clone));
-        end.and_then(|end| gpu_stream.watch(end, self.is_controlled().then_some(control)))
-            .inspect_err(|_| _ = gpu_stream.kernels.synchronize("running"))?;
-        self.function.was_brief().store(since.elapsed() < BRIEF, Ordering::Relaxed);
+        if let Some(end) = &flight.end {
+            let since = flight.since.unwrap_or_else(Instant::now);
+            let end = end.as_ref().map_err(Clone::clone);
+            end.and_then(|end| gpu_stream.watch(end, self.is_controlled().then_some(control)))
+                .inspect_err(|_| _ = gpu_stream.kernels.synchronize("running"))?;
+            self.function.was_brief().store(since.elapsed() < BRIEF, Ordering::Relaxed);
+        }
         if self.is_controlled() {
             return gpu_stream.collect(control);
         }
@@ -170,7 +205,7 @@ impl GpuKernel {
         let ready = if self.is_controlled() { gpu_stream.reset() } else { Ok(()) };
         let end =
             ready.and_then(|()| self.start(gpu_stream)).and_then(|()| gpu_stream.kernels.mark());
-        Flight { end, _running: running, _loan: loan }
+        Flight { end: Some(end), since: Some(Instant::now()), _running: running, _loan: loan }
     }
 
     fn start(&self, gpu_stream: &GpuStream) -> Result<()> {

@@ -39,7 +39,7 @@ pub use arguments::{Geometry, Params};
 pub(crate) use convoy::Leader;
 pub(crate) use copier::{Copier, Operation};
 pub(crate) use gpu_stream::GpuStream;
-pub(crate) use launch::GpuKernel;
+pub(crate) use launch::{GpuKernel, Progress};
 pub use module::{Function, Module};
 pub(crate) use pointer::Reach;
 

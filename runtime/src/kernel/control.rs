@@ -99,11 +99,11 @@ impl Control {
     }
 
     /// How the kernel `who` has ended, once all its groups have. Failure wins over success.
-    pub(crate) fn outcome(&self, who: &str) -> Result<()> {
+    pub(crate) fn outcome(&self, who: impl FnOnce() -> String) -> Result<()> {
         match self.stop() {
-            stop if stop.contains(Stop::CANCELLED) => fail!(Cancelled, "{who} was cancelled"),
+            stop if stop.contains(Stop::CANCELLED) => fail!(Cancelled, "{} was cancelled", who()),
             stop if stop.contains(Stop::FAILURE) => {
-                fail!(KernelFailed, "{who} ended itself with failure")
+                fail!(KernelFailed, "{} ended itself with failure", who())
             }
             _ => Ok(()),
         }

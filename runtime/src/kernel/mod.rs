@@ -130,7 +130,7 @@ impl ThreadKernel {
             control.count_groups(started);
             started == stride
         });
-        panic.into_inner().map_or_else(|| control.outcome(&who), Err)
+        panic.into_inner().map_or_else(|| control.outcome(|| who), Err)
     }
 
     /// How many groups a worker takes at a time: enough to make taking them cheap, and few enough

@@ -1,7 +1,7 @@
 //! Events: how far a command has got, and how it ended.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -71,6 +71,13 @@ struct Inner {
     control: Option<Control>,
     /// True for a GPU kernel and the commands behind one. Their waiters poll for [`GPU_PATIENCE`].
     eager: AtomicBool,
+    attendant: OnceLock<Weak<dyn Attendant>>,
+}
+
+/// A way for whoever waits for a command to end it, instead of waiting for another thread to.
+pub(super) trait Attendant: Send + Sync {
+    /// Ends the command of `event` if it can, and soon. Otherwise another thread will.
+    fn attend(&self, event: &Event);
 }
 
 #[derive(Debug)]
@@ -102,6 +109,7 @@ impl Event {
             end: OnceLock::new(),
             control,
             eager: AtomicBool::new(false),
+            attendant: OnceLock::new(),
         }))
     }
 
@@ -129,6 +137,9 @@ impl Event {
     }
 
     /// How long the command ran, not counting its time in the queue.
+    ///
+    /// A GPU kernel ends when the host sees that it has. If a program has waited at once for many
+    /// kernels in a row, and then does not, that one can be seen up to 2 ms late.
     ///
     /// # Errors
     ///
@@ -224,6 +235,7 @@ impl Event {
 
     /// Says whether the command has ended by the end of `timeout`.
     pub(crate) fn ends_within(&self, timeout: Duration) -> bool {
+        self.attend();
         if !spin_until(HAND_OFF, || self.is_finished()) {
             let mut stage = self.0.stage.lock();
             self.0.finished.wait_while_for(&mut stage, |_| !self.is_finished(), timeout);
@@ -233,12 +245,27 @@ impl Event {
 
     /// Waits even on a stream's thread, which is safe for an event that was queued earlier.
     pub(crate) fn wait_anywhere(&self) -> Result<()> {
+        self.attend();
         if !spin_until(if self.is_eager() { GPU_PATIENCE } else { HAND_OFF }, || self.is_finished())
         {
             uvm::Engine::check_process()?;
             self.0.finished.wait_while(&mut self.0.stage.lock(), |_| !self.is_finished());
         }
         self.end()?.outcome.clone()
+    }
+
+    pub(super) fn set_attendant(&self, attendant: Weak<dyn Attendant>) {
+        _ = self.0.attendant.set(attendant);
+    }
+
+    pub(super) fn attend(&self) {
+        // In a forked child, the attendant's lock may be held for ever.
+        if let Some(attendant) = self.0.attendant.get().and_then(Weak::upgrade)
+            && !self.is_finished()
+            && uvm::Engine::check_process().is_ok()
+        {
+            attendant.attend(self);
+        }
     }
 
     pub(crate) fn make_eager(&self) {

@@ -2,10 +2,12 @@
 
 #![allow(unsafe_code)]
 
+mod doze;
 mod event;
 mod queue;
 mod roster;
 mod uses;
+mod work;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -13,9 +15,10 @@ use std::thread::JoinHandle;
 
 pub(crate) use event::GPU_PATIENCE;
 pub use event::{Event, Reason, Status};
-pub(crate) use queue::{Queue, Work};
+pub(crate) use queue::Queue;
 pub(crate) use roster::Roster;
 pub(crate) use uses::Uses;
+pub(crate) use work::Work;
 
 use uvm::ThreadId;
 
@@ -166,6 +169,8 @@ impl Stream {
     /// inside a kernel.
     pub fn synchronize(&self) -> Result<()> {
         worker::refuse_inside("synchronize")?;
+        uvm::Engine::check_process()?;
+        self.queue.latest().inspect(Event::attend);
         self.queue.synchronize().wait()
     }
 

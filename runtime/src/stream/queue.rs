@@ -3,44 +3,33 @@
 //! The thread is itself one of its device's workers, so a small kernel costs one hand-off each way
 //! and a kernel never waits for another stream's. A command is taken off the queue, and all that it
 //! owns is dropped, before its event ends: a scope relies on that.
+//!
+//! A brief GPU kernel that is started as it joins an idle queue is *lone*, until another command
+//! joins. It needs no hand-off at all, because whoever waits for it may end it.
 
 use std::collections::VecDeque;
 use std::fmt;
 use std::ops::Range;
-use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::Poll;
 
 use parking_lot::{Condvar, Mutex};
+use uvm::Engine;
 use uvm::gang::{HAND_OFF, spin_until};
-use uvm::{Engine, Run};
 
+use super::doze::Doze;
+use super::event::{Attendant, GPU_PATIENCE};
 use super::uses::{LastUsers, Uses};
-use super::{Event, Roster, Status};
-use crate::cuda::{GpuKernel, Leader};
-use crate::kernel::{self, ThreadKernel};
-use crate::{Device, Error, ErrorKind, Result, worker};
+use super::{Event, Roster, Work};
+use crate::cuda::{Leader, Progress};
+use crate::{Device, Error, Result, worker};
 
 /// The most GPU kernels of one stream that the driver has at once.
 const CONVOY: usize = 64;
 /// A GPU kernel whose data is not ready is seldom alone, and finding that out delays it. So this
 /// many commands, counting that one, simply take their turns.
 const RESPITE: usize = 8;
-
-pub(crate) enum Work {
-    /// Skipped after a failure.
-    Kernel(ThreadKernel),
-    /// Skipped after a failure.
-    Gpu(Box<GpuKernel>),
-    /// Skipped after a failure.
-    Task(Box<dyn FnOnce() -> Result<()> + Send>),
-    Wait(Event),
-    Release(Box<dyn Send>),
-    /// Ends with the stream's failure, and clears it.
-    Synchronize,
-    /// Ends with the stream's failure, and keeps it. With no scope open, it becomes `Synchronize`.
-    Report,
-}
 
 struct Command {
     event: Event,
@@ -76,11 +65,22 @@ struct State {
     leader: Option<Leader>,
     /// The number of the first command after the [`RESPITE`].
     hopeful: usize,
+    /// Whether the queue has just one command, and that is a lone kernel.
+    is_lone: bool,
+    /// Whether a thread of the program's is ending a lone kernel. Later commands wait for that.
+    is_taken: bool,
+    doze: Doze,
 }
 
 impl State {
     fn is_idle(&self) -> bool {
         self.latest.as_ref().is_none_or(Event::is_finished)
+    }
+
+    /// Whether the stream's thread has a command to take, or is to end.
+    fn needs_thread(&self) -> bool {
+        let has_command = !self.commands.is_empty() && !self.doze.is_withheld();
+        !self.is_taken && (has_command || self.closed)
     }
 
     /// Starts the first command if it is a GPU kernel that is ready. All before it have ended.
@@ -154,14 +154,18 @@ impl Queue {
             event.finish(Ok(()));
             return event;
         }
-        if !std::mem::replace(&mut state.listed, true) {
-            self.busy.add(self);
-        }
         if matches!(work, Work::Report) && state.scopes == 0 {
             work = Work::Synchronize;
         }
         // An empty queue is not enough: dropping the last command may wait for running kernels.
         let is_first = state.is_idle();
+        if is_first && work.is_question() {
+            event.finish(work.answer(&mut state.failure));
+            return event;
+        }
+        if !std::mem::replace(&mut state.listed, true) {
+            self.busy.add(self);
+        }
         if matches!(work, Work::Gpu(_)) || state.latest.as_ref().is_some_and(Event::is_eager) {
             event.make_eager();
         }
@@ -178,8 +182,17 @@ impl Queue {
             state.start_followers(1)
         }
         self.length.store(state.commands.len(), Ordering::Release);
+        let is_lone = is_first && state.started > state.ended && state.leader.is_some();
+        state.is_lone = is_lone;
+        if is_lone {
+            event.set_attendant(Arc::<Self>::downgrade(self));
+        }
+        state.doze.announce(is_lone);
+        let must_wake = state.needs_thread();
         drop(state);
-        self.pushed.notify_one();
+        if must_wake {
+            self.pushed.notify_one();
+        }
         event
     }
 
@@ -208,6 +221,11 @@ impl Queue {
         self.state.lock().is_idle()
     }
 
+    /// The event of the command that was queued last.
+    pub(super) fn latest(&self) -> Option<Event> {
+        self.state.lock().latest.clone()
+    }
+
     pub(crate) fn close(&self) {
         self.state.lock().closed = true;
         self.pushed.notify_one();
@@ -220,7 +238,8 @@ impl Queue {
         addresses: Range<usize>,
         memory: &Arc<dyn Send + Sync>,
     ) -> Option<Event> {
-        let State { commands, ended, users, listed, started, .. } = &mut *self.state.lock();
+        let State { commands, ended, users, listed, started, is_lone, doze, .. } =
+            &mut *self.state.lock();
         if commands.is_empty() {
             *listed = false;
             self.busy.remove(self);
@@ -232,6 +251,11 @@ impl Queue {
         // As in `start_followers`.
         let last = &mut commands[last.max(started.saturating_sub(1)) - *ended];
         last.keeps.push(Arc::clone(memory));
+        // Freeing may wait for running kernels, so it is left to the stream's thread.
+        if std::mem::take(is_lone) {
+            doze.announce(false);
+            self.pushed.notify_one();
+        }
         Some(last.event.clone())
     }
 
@@ -239,10 +263,14 @@ impl Queue {
     /// it is passed to `leave_failure` before any other thread can see that the queue has drained.
     pub(crate) fn serve(&self, device: &Device, leave_failure: impl Fn(Error)) {
         let _worker = worker::become_worker(&device.runtime().shared.engine, device.index());
-        let mut server = Server { device, failure: None, run: None };
-        while let Some((event, work)) = self.next(&leave_failure) {
-            event.advance(Status::Submitted);
-            let outcome = server.perform(&event, work);
+        let (mut run, mut polls) = (None, true);
+        loop {
+            if polls {
+                spin_until(HAND_OFF, || self.length.load(Ordering::Acquire) > 0);
+            }
+            let Some((event, work, mut failure)) = self.next(&leave_failure) else { break };
+            let is_question = work.is_question();
+            let outcome = work.perform(&event, &mut failure, device, &mut run);
 
             // Kernels back to back share a run, which saves parking and mapping between them.
             let kernel_follows = || {
@@ -251,18 +279,69 @@ impl Queue {
                     Some(Command { work: Some(Work::Kernel(_)), .. })
                 )
             };
-            server.run.take_if(|_| !kernel_follows() || server.failure.is_some());
+            run.take_if(|_| !kernel_follows() || failure.is_some());
 
-            let mut state = self.state.lock();
-            let finished = state.commands.pop_front();
-            state.ended += 1;
-            state.failure.clone_from(&server.failure);
-            self.length.store(state.commands.len(), Ordering::Release);
-            drop(state);
-            drop(finished);
-            event.finish(outcome);
+            polls = !self.retire(&event, outcome, failure, is_question);
         }
         self.busy.remove(self);
+    }
+
+    /// Takes the first command off the queue, and ends its `event`. Says whether the stream's thread
+    /// may doze.
+    fn retire(
+        &self,
+        event: &Event,
+        outcome: Result<()>,
+        failure: Option<Error>,
+        is_question: bool,
+    ) -> bool {
+        let mut state = self.state.lock();
+        let finished = state.commands.pop_front();
+        (state.ended, state.failure, state.is_lone) = (state.ended + 1, failure, false);
+        if !is_question {
+            state.doze.count();
+        }
+        self.length.store(state.commands.len(), Ordering::Release);
+        let may_doze = state.doze.is_earned();
+        drop(state);
+        drop(finished);
+        event.finish(outcome);
+        may_doze
+    }
+
+    /// Ends the kernel of `event`, if it is lone and the stream's thread has not taken it. It is
+    /// pending while the GPU runs that kernel.
+    fn end_lone_kernel(&self, event: &Event) -> Poll<()> {
+        let mut state = self.state.lock();
+        if !state.is_lone || event.is_finished() {
+            return Poll::Ready(());
+        }
+        let State { commands, is_taken, doze, .. } = &mut *state;
+        let work = &mut commands[0].work;
+        let Some(Work::Gpu(kernel)) = work else {
+            doze.attend();
+            return Poll::Ready(());
+        };
+        let progress = kernel.progress();
+        if progress != Progress::EndedUnseen {
+            doze.attend();
+        }
+        if *is_taken || progress == Progress::Running {
+            return Poll::Pending;
+        }
+        let Some(Work::Gpu(kernel)) = work.take() else { unreachable!("it was just there") };
+        *is_taken = true;
+        drop(state);
+
+        // A kernel is started ahead of its turn only if nothing has failed.
+        let outcome = kernel.execute(event);
+        self.retire(event, outcome.clone(), outcome.err(), false);
+        let mut state = self.state.lock();
+        state.is_taken = false;
+        if state.needs_thread() {
+            self.pushed.notify_one();
+        }
+        Poll::Ready(())
     }
 
     /// The failure that no synchronisation has reported.
@@ -270,71 +349,30 @@ impl Queue {
         self.state.lock().failure.clone()
     }
 
-    fn next(&self, leave_failure: impl Fn(Error)) -> Option<(Event, Work)> {
-        spin_until(HAND_OFF, || self.length.load(Ordering::Acquire) > 0);
+    /// Waits for a command, and returns it with the stream's failure.
+    fn next(&self, leave_failure: impl Fn(Error)) -> Option<(Event, Work, Option<Error>)> {
         let mut state = self.state.lock();
-        self.pushed.wait_while(&mut state, |state| state.commands.is_empty() && !state.closed);
+        loop {
+            match state.doze.look() {
+                _ if state.needs_thread() => break,
+                Some(period) => _ = self.pushed.wait_for(&mut state, period),
+                None => self.pushed.wait(&mut state),
+            }
+        }
+        state.doze.wake();
         state.drained = state.commands.is_empty();
         state.failure.iter().filter(|_| state.drained).cloned().for_each(leave_failure);
         state.start_first();
         state.start_followers(2);
+        let failure = state.failure.clone();
         let command = state.commands.front_mut()?;
-        Some((command.event.clone(), command.work.take()?))
+        Some((command.event.clone(), command.work.take()?, failure))
     }
 }
 
-/// What the stream's thread remembers between commands.
-struct Server<'a> {
-    device: &'a Device,
-    failure: Option<Error>,
-    run: Option<Run>,
-}
-
-impl Server<'_> {
-    fn perform(&mut self, event: &Event, work: Work) -> Result<()> {
-        match work {
-            Work::Synchronize => return self.failure.take().map_or(Ok(()), Err),
-            Work::Report => return self.failure.clone().map_or(Ok(()), Err),
-            _ => {}
-        }
-        let skipped = |cause: &Error| {
-            ErrorKind::Skipped.error(format_args!("skipped after an earlier failure: {cause}"))
-        };
-        // Dropping a closure runs the program's code too.
-        let performed = panic::catch_unwind(AssertUnwindSafe(|| match (work, &self.failure) {
-            (Work::Gpu(kernel), _) if kernel.has_started() => kernel.execute(event),
-            (Work::Kernel(_) | Work::Gpu(_) | Work::Task(_), Some(cause)) => Err(skipped(cause)),
-            (Work::Kernel(mut kernel), None) => {
-                let traced = kernel.launch.begin(self.device);
-                let engine = &self.device.runtime().shared.engine;
-                let run = self.run.get_or_insert_with(|| engine.start_run(self.device.index()));
-                let outcome = kernel.execute(self.device, run, event);
-                crate::trace::end_kernel(traced, event, &outcome);
-                outcome
-            }
-            (Work::Gpu(kernel), None) => kernel.execute(event),
-            (Work::Task(task), None) => {
-                event.advance(Status::Running);
-                task()
-            }
-            (Work::Wait(other), _) => {
-                if let Err(cause) = other.wait_anywhere() {
-                    self.failure.get_or_insert_with(|| skipped(&cause));
-                }
-                Ok(())
-            }
-            (Work::Release(value), _) => {
-                drop(value);
-                Ok(())
-            }
-            (Work::Synchronize | Work::Report, _) => Ok(()),
-        }));
-        let outcome =
-            performed.unwrap_or_else(|payload| Err(kernel::panicked("a command", payload)));
-        if let Err(error) = &outcome {
-            self.failure.get_or_insert_with(|| error.clone());
-        }
-        outcome
+impl Attendant for Queue {
+    fn attend(&self, event: &Event) {
+        spin_until(GPU_PATIENCE, || self.end_lone_kernel(event).is_ready());
     }
 }
 

@@ -67,6 +67,16 @@ impl Condvar {
         }
     }
 
+    /// The timeout may end at any moment, so this is as if it ended at once.
+    pub fn wait_for<T>(
+        &self,
+        guard: &mut MutexGuard<'_, T>,
+        _timeout: std::time::Duration,
+    ) -> bool {
+        MutexGuard::unlocked(guard, std::thread::yield_now);
+        true
+    }
+
     /// Time does not pass in a model, so this never times out.
     pub fn wait_while_for<T>(
         &self,

@@ -86,6 +86,8 @@ fn main() {
         stream::an_idle_stream_has_ended_its_events,
         stream::a_freed_allocation_outlives_the_command_that_uses_it,
         stream::a_launch_races_a_free_that_finds_its_queue_empty,
+        stream::a_waiter_races_the_thread_for_a_lone_kernel,
+        stream::the_failure_of_a_lone_kernel_is_reported_once,
         gang_models::work_is_done_once_and_over_on_return,
         gang_models::urgent_work_calls_the_helper_away,
     );

@@ -76,20 +76,46 @@ pub(crate) mod trace {
 pub(crate) mod cuda {
     use super::{Event, Result};
 
-    pub(crate) enum GpuKernel {}
-    pub(crate) enum Leader {}
+    /// It is brief, starts if nothing is ahead of it, and has ended by the time that anyone asks.
+    pub(crate) struct GpuKernel {
+        has_started: bool,
+        /// Stands for ending its loan.
+        ending: Box<dyn Fn() -> Result<()> + Send>,
+    }
+
+    pub(crate) struct Leader;
+
+    #[derive(PartialEq)]
+    pub(crate) enum Progress {
+        Running,
+        JustEnded,
+        EndedUnseen,
+    }
 
     impl GpuKernel {
-        pub(crate) fn start_if_ready(&mut self, _: &Event, _: Option<Leader>) -> Option<Leader> {
-            match *self {}
+        pub(crate) fn new(ending: impl Fn() -> Result<()> + Send + 'static) -> Self {
+            Self { has_started: false, ending: Box::new(ending) }
+        }
+
+        pub(crate) fn start_if_ready(
+            &mut self,
+            _: &Event,
+            ahead: Option<Leader>,
+        ) -> Option<Leader> {
+            self.has_started = ahead.is_none();
+            self.has_started.then_some(Leader)
         }
 
         pub(crate) fn has_started(&self) -> bool {
-            match *self {}
+            self.has_started
+        }
+
+        pub(crate) fn progress(&mut self) -> Progress {
+            if self.has_started { Progress::JustEnded } else { Progress::Running }
         }
 
         pub(crate) fn execute(self, _: &Event) -> Result<()> {
-            match self {}
+            (self.ending)()
         }
     }
 }

@@ -1,6 +1,9 @@
 //! Commands pass from the program to a stream's thread, and their ends pass back through events.
 
 #[allow(dead_code)]
+#[path = "../../../runtime/src/stream/doze.rs"]
+mod doze;
+#[allow(dead_code)]
 #[path = "../../../runtime/src/stream/event.rs"]
 mod event;
 #[allow(dead_code)]
@@ -12,15 +15,20 @@ mod roster;
 #[allow(dead_code)]
 #[path = "../../../runtime/src/stream/uses.rs"]
 mod uses;
+#[allow(dead_code)]
+#[path = "../../../runtime/src/stream/work.rs"]
+mod work;
 
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 
 pub(crate) use event::{Event, Status};
-use queue::{Queue, Work};
+use queue::Queue;
 use roster::Roster;
 use uses::Uses;
+use work::Work;
 
+use crate::cuda::GpuKernel;
 use crate::kernel::{Launch, ThreadKernel};
 use crate::{Allocation, Device, ErrorKind, Plain, Result};
 
@@ -40,6 +48,10 @@ impl Stream {
     fn launch(&self, body: impl Fn() -> Result<()> + Send + 'static) -> Event {
         let kernel = ThreadKernel { launch: Launch, body: Box::new(body) };
         self.0.push(Event::new(), Uses::Anything, Work::Kernel(kernel))
+    }
+
+    fn launch_on_gpu(&self, ending: impl Fn() -> Result<()> + Send + 'static) -> Event {
+        self.0.push(Event::new(), Uses::Anything, Work::Gpu(Box::new(GpuKernel::new(ending))))
     }
 
     /// Launches a kernel that expects `value` to be `expected`, and adds one to it.
@@ -131,5 +143,33 @@ pub(crate) fn a_launch_races_a_free_that_finds_its_queue_empty() {
     busy.members().iter().for_each(|queue| _ = queue.keep_while_used(0..1, &allocation));
     drop(allocation);
     unrelated.join().unwrap();
+    stream.end();
+}
+
+/// Whichever thread ends it, a lone kernel has ended before the next command begins.
+pub(crate) fn a_waiter_races_the_thread_for_a_lone_kernel() {
+    let (stream, value) = (Stream::new(), Plain::default());
+    let counted = value.clone();
+    let lone = stream.launch_on_gpu(move || {
+        counted.add();
+        Ok(())
+    });
+    let awaited = lone.clone();
+    let waiter = thread::spawn(move || awaited.wait().unwrap());
+    let next = stream.launch(move || {
+        assert_eq!((lone.status(), value.get()), (Status::Complete, 1));
+        Ok(())
+    });
+    stream.end();
+    assert_eq!(next.status(), Status::Complete);
+    waiter.join().unwrap();
+}
+
+pub(crate) fn the_failure_of_a_lone_kernel_is_reported_once() {
+    let stream = Stream::new();
+    stream.launch_on_gpu(|| Ok(())).wait().unwrap();
+    let failed = stream.launch_on_gpu(|| Err(ErrorKind::DeviceError.error("it failed")));
+    assert!(failed.wait().is_err());
+    assert_eq!([(); 2].map(|()| stream.0.synchronize().wait().is_err()), [true, false]);
     stream.end();
 }

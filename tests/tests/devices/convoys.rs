@@ -1,8 +1,11 @@
 //! Short GPU kernels are queued on the driver's stream, and behave as if they had taken turns.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::thread;
+use std::time::Duration;
 
-use uvm_runtime::{DeviceKind, ErrorKind, Event};
+use uvm_runtime::{CHUNK_SIZE, DeviceKind, ErrorKind, Event, Managed, Runtime, Status};
 
 use crate::kit::Kit;
 
@@ -45,5 +48,73 @@ fn memory_can_be_freed_and_touched_between_queued_kernels() {
         assert!(x[0].load(Relaxed) <= 100 * round);
         kit.stream.synchronize().unwrap();
         assert_eq!(x[7].load(Relaxed), 100 * round);
+    }
+}
+
+/// Enough launches and waits for the stream's thread to leave the next ones to the program.
+const STREAK: u64 = 300;
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_kernel_that_nobody_waits_for_ends_after_many_that_were_waited_for() {
+    type Ending = fn(&Kit, Event, Managed<AtomicU64>);
+    let endings: [Ending; 5] = [
+        |_, event, _x| spin_until(|| event.is_finished()),
+        |_, _, x| spin_until(|| x[0].load(Relaxed) == STREAK + 1),
+        |_, event, x| {
+            drop(x);
+            spin_until(|| event.is_finished());
+        },
+        |kit, event, x| {
+            let other = kit.sibling();
+            other.stream.wait_for(&event);
+            assert_eq!(other.sum(&x[..1]), STREAK + 1);
+        },
+        |kit, event, _x| {
+            kit.rt.synchronize().unwrap();
+            assert!(event.is_finished());
+        },
+    ];
+    for ending in endings {
+        let kit = Kit::new(DeviceKind::Cuda, 4);
+        let x = kit.rt.zeroed(8).unwrap();
+        (0..STREAK).for_each(|_| kit.add(&x, 1).wait().unwrap());
+        let event = kit.add(&x, 1);
+        spin_until(|| event.status().code() <= Status::Running.code());
+        ending(&kit, event, x);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn no_write_is_lost_while_kernels_take_turns_with_a_host_that_never_stops() {
+    let kit = Kit::with(Runtime::builder().cuda_device(4 * CHUNK_SIZE));
+    let (x, stop) = (kit.rt.zeroed::<AtomicU64>(8).unwrap(), AtomicBool::new(false));
+    let added = thread::scope(|scope| {
+        let add = || {
+            let turns = (0..).take_while(|_| !stop.load(Relaxed));
+            turns.fold(0, |added, _: u64| {
+                x[0].fetch_add(1, Relaxed);
+                thread::sleep(Duration::from_micros(fastrand::u64(..500)));
+                added + 1
+            })
+        };
+        let host = scope.spawn(add);
+        let outcome = (0..10 * STREAK).try_for_each(|turn| {
+            x[0].fetch_add(1, Relaxed);
+            let event = kit.add(&x, 1);
+            if turn % 2 == 0 { event.wait() } else { kit.stream.synchronize() }
+        });
+        stop.store(true, Relaxed);
+        outcome.unwrap();
+        host.join().unwrap()
+    });
+    assert_eq!((x[0].load(Relaxed), x[7].load(Relaxed)), (20 * STREAK + added, 10 * STREAK));
+    assert!(kit.rt.counters().bytes_in_place > 0, "the guard never left the word on the host");
+}
+
+fn spin_until(done: impl Fn() -> bool) {
+    while !done() {
+        thread::yield_now();
     }
 }

@@ -12,7 +12,7 @@ use nix::sched::{CpuSet, sched_getcpu, sched_setaffinity};
 use nix::sys::mman::{ProtFlags, mprotect, munmap};
 use nix::unistd::Pid;
 use uvm_runtime::Location::Host;
-use uvm_runtime::{Advice, CHUNK_SIZE, ErrorKind, Mover, Runtime};
+use uvm_runtime::{Advice, CHUNK_SIZE, ErrorKind, Launch, Mover, Runtime};
 use uvm_tests::{Child, DEVICE, Ended, WORDS, exact, is_numbered, layout, numbered, uses_signals};
 
 use crate::support::{
@@ -107,7 +107,6 @@ fn race_writers(rt: &Runtime, constrained: impl FnOnce(&dyn Fn())) {
     let (words, added) = (rt.zeroed::<AtomicU64>(3 * WORDS).unwrap(), AtomicU64::new(0));
     rt.advise(&words[..WORDS], Advice::ReadMostly).unwrap();
     let stream = rt.stream(0).unwrap();
-    stream.synchronize().unwrap();
     let (started, writing) = (AtomicU64::new(0), AtomicBool::new(false));
     let add = || {
         thread_local!(static STARTED: Cell<bool> = const { Cell::new(false) });
@@ -159,7 +158,6 @@ fn what_needs_a_mapping_at_the_limit_gives_an_error_and_loses_nothing() {
         let rt = exact(4).mover(mover).build().unwrap();
         let [first, doomed, last] = [2, 1, 1].map(|chunks| numbered(&rt, chunks));
         let stream = rt.stream(0).unwrap();
-        stream.synchronize().unwrap();
         settle();
         let (allocation, prefetch) = with_spare_mappings(0, || {
             let allocation = rt.host_buffer::<u8>(1).map(drop);
@@ -194,7 +192,7 @@ fn streams_are_made_or_refused_as_the_mappings_run_out() {
             }
         });
         assert_error(&refusal, ErrorKind::OutOfResources, "vm.max_map_count");
-        streams.iter().for_each(|stream| stream.synchronize().unwrap());
+        streams.iter().for_each(|stream| stream.launch(Launch::new(), 1, |_| ()).wait().unwrap());
     });
 }
 
@@ -213,6 +211,6 @@ fn a_stream_needs_no_more_mappings_once_it_is_made() {
 
         let (rt, _shortage) = (exact(1).build().unwrap(), Shortage::leaving(100));
         let stream = rt.stream(0).unwrap();
-        with_spare_mappings(0, || stream.synchronize()).unwrap();
+        with_spare_mappings(0, || stream.launch(Launch::new(), 1, |_| ()).wait()).unwrap();
     });
 }

@@ -140,15 +140,21 @@ impl Executor {
         )
     }
 
+    /// The same for a job whose chunks no lead can be fetching.
+    pub(super) fn run_at_once(&self, cause: Cause, leg: Leg) -> Result<()> {
+        self.carry_out(Execution { awaits_leads: false, ..Execution::new(self, cause) }, |_| {
+            vec![leg]
+        })
+    }
+
     fn carry_out(
         &self,
         mut execution: Execution<'_>,
         plan: impl FnOnce(&mut Tables) -> Vec<Leg>,
     ) -> Result<()> {
-        let (mut plan, is_fault) = (Some(plan), matches!(execution.job.cause(), Cause::Fault(_)));
-        let mut settling = Settling::default();
+        let (mut plan, mut settling) = (Some(plan), Settling::default());
         let mut decide = |execution: &mut Execution<'_>, tables: &mut Tables| {
-            if !is_fault && !settling.is_over(&tables.leads) {
+            if execution.awaits_leads && !settling.is_over(&tables.leads) {
                 return Poll::Pending(None);
             }
             plan.take().into_iter().for_each(|plan| execution.job.set_legs(plan(tables)));
@@ -206,6 +212,7 @@ pub(super) struct Execution<'a> {
     executor: &'a Executor,
     pub(super) job: Job,
     priority: Priority,
+    awaits_leads: bool,
     /// The chunks of this action are the job's alone, and their frames are where the action says
     /// (invariant 6). Every `unsafe` block here relies on that.
     action: Option<Action>,
@@ -231,6 +238,7 @@ impl<'a> Execution<'a> {
             executor,
             job,
             priority,
+            awaits_leads: !matches!(cause, Cause::Fault(_)),
             action: None,
             outcome: None,
             flying: VecDeque::new(),

@@ -128,7 +128,7 @@ impl Engine {
     }
 
     /// Lends `pieces`, which are this engine's, to work that `submitter` has queued for a GPU,
-    /// if there is nothing to wait for, move, check or trace, and nobody to overtake.
+    /// if there is nothing to wait for, copy, check or trace, and nobody to overtake.
     pub fn lend_if_ready(
         self: &Arc<Self>,
         device: usize,

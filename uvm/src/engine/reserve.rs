@@ -80,27 +80,52 @@ pub(super) fn lend(executor: &Executor, mut application: Application) -> Result<
     }
 }
 
-/// Makes a loan to a GPU if there is nothing to wait for, move or check, and nobody to overtake.
+/// Makes a loan to a GPU if there is nothing to wait for, copy or check, and nobody to overtake. It
+/// may park a few chunks, which the host has had its turn with.
 pub(super) fn lend_if_ready(executor: &Executor, application: &Application) -> Option<Ticket> {
     let granted = executor.try_update(|tables| {
         let (mut loan, now) = (draft(tables, application), sync::now());
-        loan.amend(|terms| terms.preparing = false);
-        let overtakes =
-            tables.reservations.has_waiters() || tables.progress.head_start(now).is_some();
-        if overtakes || !to_bring(tables, &loan).is_empty() || !to_anchor(tables, &loan).is_done() {
+        let (unready, overtakes) = (
+            to_anchor(tables, &loan),
+            tables.reservations.has_waiters() || tables.progress.head_start(now).is_some(),
+        );
+        if overtakes || !to_bring(tables, &loan).is_empty() || !is_quickly_done(tables, &unready) {
             return None;
         }
+        loan.amend(|terms| terms.preparing = !unready.is_done());
         let ticket = tables.reservations.join(loan.clone(), now);
         let Verdict::Go = tables.reservations.verdict(ticket, now) else {
             tables.reservations.leave(ticket);
             return None;
         };
         tables.reservations.grant(ticket, now);
-        note_use(tables, &loan);
-        Some(ticket)
+        if unready.is_done() {
+            note_use(tables, &loan);
+        }
+        Some((ticket, loan, unready))
+    });
+    let made = granted.flatten().and_then(|(ticket, mut loan, unready)| {
+        let is_ready = unready.is_done()
+            || executor.run_at_once(Cause::Loan, unready).is_ok()
+                && executor.update(|tables| settle(tables, ticket, &mut loan, true)).is_none();
+        if !is_ready {
+            end(executor, ticket);
+        }
+        is_ready.then_some(ticket)
     });
     executor.advisers.deliver();
-    granted?
+    made
+}
+
+/// Whether a leg that anchors has nothing to do but park a few chunks, with no need to wait.
+fn is_quickly_done(tables: &Tables, anchors: &Leg) -> bool {
+    let is_quick = |(index, chunk)| {
+        index < FEW
+            && tables.chunks.get(chunk).is_only_mapped()
+            && !tables.reservations.is_held(chunk)
+            && tables.leads.fetching().next().is_none()
+    };
+    anchors.spans().flat_map(Span::iter).enumerate().all(is_quick)
 }
 
 /// Ends a hold, a loan or a discard, and serves the faults that were waiting for it.

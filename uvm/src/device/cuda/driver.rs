@@ -346,10 +346,19 @@ impl Marker {
         self.raw
     }
 
+    /// Whether the work ahead of it is known to have ended well.
+    pub fn is_reached(&self) -> bool {
+        self.query() == CUresult::CUDA_SUCCESS
+    }
+
+    fn query(&self) -> CUresult {
+        // SAFETY: the event is alive.
+        self.context.status(|| unsafe { cu::cuEventQuery(self.raw) })
+    }
+
     /// How the work ahead of it, which was `doing` something, ended, if it has.
     pub fn poll(&self, doing: &str) -> Option<Result<()>> {
-        // SAFETY: the event is alive.
-        match self.context.status(|| unsafe { cu::cuEventQuery(self.raw) }) {
+        match self.query() {
             CUresult::CUDA_SUCCESS => Some(Ok(())),
             CUresult::CUDA_ERROR_NOT_READY => None,
             // A query that fails does not show that the work has ended. A wait does.

@@ -89,10 +89,6 @@ impl Job {
         Self { cause, pace, ..Self::default() }
     }
 
-    pub(super) fn cause(&self) -> Cause {
-        self.cause
-    }
-
     pub(super) fn set_legs(&mut self, legs: Vec<Leg>) {
         self.legs = legs;
     }

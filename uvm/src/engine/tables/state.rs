@@ -123,8 +123,16 @@ impl ChunkState {
 
     /// Whether a GPU could use the chunk in place now, and a thread could not.
     pub(crate) fn is_ready_in_place(&self) -> bool {
-        let parked = self.anchor.is_some() && self.mapping.is_none() && !self.busy;
-        parked && self.residency.only() == Some(Location::Host)
+        self.is_anchored_and_idle() && self.mapping.is_none()
+    }
+
+    /// Whether parking it, which need not wait, is all that [that](Self::is_ready_in_place) lacks.
+    pub(crate) fn is_only_mapped(&self) -> bool {
+        self.is_anchored_and_idle() && self.mapping.is_some() && self.wanted == 0
+    }
+
+    fn is_anchored_and_idle(&self) -> bool {
+        self.anchor.is_some() && !self.busy && self.residency.only() == Some(Location::Host)
     }
 
     /// Records that `frame` has been filled. Invariant 1: nothing could write meanwhile.
