@@ -5,6 +5,9 @@
 mod child;
 mod simulator;
 
+use std::thread;
+use std::time::{Duration, Instant};
+
 pub use child::{Child, Ended, NOBODY};
 pub use simulator::Simulator;
 use uvm_runtime::{Builder, CHUNK_SIZE, Location, Managed, Mover, Region, Runtime};
@@ -30,6 +33,16 @@ pub fn movers() -> Vec<Mover> {
 /// Whether the tests have been told to serve faults by signals.
 pub fn uses_signals() -> bool {
     std::env::var("UVM_FAULTS").is_ok_and(|faults| faults == "signal")
+}
+
+/// Waits for what another thread is sure to bring about.
+#[track_caller]
+pub fn eventually(mut condition: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < Duration::from_secs(300), "it never happened");
+        thread::sleep(Duration::from_micros(200));
+    }
 }
 
 /// `chunks` chunks on the host, in which each word holds its own index.

@@ -7,9 +7,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use uvm_runtime::{
     Access, Advice, BufferFlags, Counters, MIB, RawBuffer, Result, Runtime, ThreadDevice,
 };
-use uvm_tests::{Child, DEVICE, WORDS, exact, layout, numbered, present_pages};
+use uvm_tests::{Child, DEVICE, WORDS, eventually, exact, layout, numbered, present_pages};
 
-use crate::support::{Gate, eventually, on_device, refused, touch};
+use crate::support::{Gate, on_device, refused, touch};
 
 const USE: u64 = 1 << 3;
 const COPY: u64 = 1 << 5;

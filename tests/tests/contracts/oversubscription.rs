@@ -1,9 +1,9 @@
 //! Working sets larger than the device: loops, hot sets that move, and random touches.
 
 use uvm_runtime::{Builder, CHUNK_SIZE, Counters, Eviction, Runtime, ThreadDevice};
-use uvm_tests::{Child, WORDS, numbered};
+use uvm_tests::{Child, WORDS, eventually, numbered};
 
-use crate::support::{CHUNK, eventually, on_device, touch};
+use crate::support::{CHUNK, on_device, touch};
 
 const POOL: usize = 32;
 const LOOP: usize = POOL * 5 / 4;

@@ -5,9 +5,9 @@ use std::thread;
 
 use uvm_runtime::policy::{Chunk, EvictionPolicy, Miss, ReadAheadPolicy, Span};
 use uvm_runtime::{Builder, CHUNK_SIZE, Counters, Location, MIB, Managed, Runtime, ThreadDevice};
-use uvm_tests::{Child, DEVICE, WORDS, exact, layout, numbered};
+use uvm_tests::{Child, DEVICE, WORDS, eventually, exact, layout, numbered};
 
-use crate::support::{CHUNK, eventually, on_device, send, touch};
+use crate::support::{CHUNK, on_device, send, touch};
 
 /// A policy that calls one function for news, and another for victims.
 struct Evicts<N, V>(N, V);

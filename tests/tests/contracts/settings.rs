@@ -7,9 +7,9 @@ use std::{env, fmt};
 
 use tracing::{Event, Metadata, Subscriber, field, span};
 use uvm_runtime::{Builder, Eviction, GIB, MIB, Mover, Result, Runtime, TIB, ThreadDevice};
-use uvm_tests::{Child, exact, layout, numbered};
+use uvm_tests::{Child, eventually, exact, layout, numbered};
 
-use crate::support::{CHUNK, eventually, on_device, refused, touch};
+use crate::support::{CHUNK, on_device, refused, touch};
 
 /// Builds with a variable set. Only a [`Child`] may call this.
 fn build_with(name: &str, value: impl AsRef<OsStr>, builder: Builder) -> Result<Runtime> {

@@ -7,9 +7,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use uvm_runtime::{Group, Launch, MIB, Status, Termination};
-use uvm_tests::exact;
+use uvm_tests::{eventually, exact};
 
-use crate::support::{Gate, eventually, fail, idle, on_device, refused};
+use crate::support::{Gate, fail, idle, on_device, refused};
 
 #[test]
 fn commands_run_in_order_and_calls_return_at_once() {

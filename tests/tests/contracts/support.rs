@@ -2,8 +2,6 @@
 
 use std::fmt::Debug;
 use std::sync::{Arc, Mutex, mpsc};
-use std::thread;
-use std::time::{Duration, Instant};
 
 use uvm_runtime::{
     CHUNK_SIZE, Event, Launch, Location, Region, Result, Runtime, Stream, Termination,
@@ -18,16 +16,6 @@ pub(crate) const CHUNK: u64 = CHUNK_SIZE as u64;
 pub(crate) fn refused<T: Debug>(result: Result<T>, code: i32, words: &str) {
     let error = result.expect_err("it was not refused");
     assert!(error.code() == code && error.to_string().contains(words), "{}: {error}", error.code());
-}
-
-/// Waits for what another thread is sure to bring about.
-#[track_caller]
-pub(crate) fn eventually(mut condition: impl FnMut() -> bool) {
-    let start = Instant::now();
-    while !condition() {
-        assert!(start.elapsed() < Duration::from_secs(300), "it never happened");
-        thread::sleep(Duration::from_micros(200));
-    }
 }
 
 /// Prefetches `region`, and waits for that.

@@ -4,9 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 
 use uvm_runtime::{Batch, Event, Launch, MIB, Region, Runtime, Stream, Termination, ThreadDevice};
-use uvm_tests::{DEVICE, exact, is_numbered, layout, numbered};
+use uvm_tests::{DEVICE, eventually, exact, is_numbered, layout, numbered};
 
-use crate::support::{Gate, eventually, fail, idle, on_device, refused};
+use crate::support::{Gate, fail, idle, on_device, refused};
 
 fn stream_with(workers: usize) -> Stream {
     let device = ThreadDevice::new(4 * MIB).workers(workers);

@@ -6,6 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use uvm_runtime::{CHUNK_SIZE, DeviceKind, ErrorKind, Event, Managed, Runtime, Status};
+use uvm_tests::eventually;
 
 use crate::kit::Kit;
 
@@ -59,11 +60,11 @@ const STREAK: u64 = 300;
 fn a_kernel_that_nobody_waits_for_ends_after_many_that_were_waited_for() {
     type Ending = fn(&Kit, Event, Managed<AtomicU64>);
     let endings: [Ending; 5] = [
-        |_, event, _x| spin_until(|| event.is_finished()),
-        |_, _, x| spin_until(|| x[0].load(Relaxed) == STREAK + 1),
+        |_, event, _x| eventually(|| event.is_finished()),
+        |_, _, x| eventually(|| x[0].load(Relaxed) == STREAK + 1),
         |_, event, x| {
             drop(x);
-            spin_until(|| event.is_finished());
+            eventually(|| event.is_finished());
         },
         |kit, event, x| {
             let other = kit.sibling();
@@ -80,7 +81,7 @@ fn a_kernel_that_nobody_waits_for_ends_after_many_that_were_waited_for() {
         let x = kit.rt.zeroed(8).unwrap();
         (0..STREAK).for_each(|_| kit.add(&x, 1).wait().unwrap());
         let event = kit.add(&x, 1);
-        spin_until(|| event.status().code() <= Status::Running.code());
+        eventually(|| event.status().code() <= Status::Running.code());
         ending(&kit, event, x);
     }
 }
@@ -111,10 +112,4 @@ fn no_write_is_lost_while_kernels_take_turns_with_a_host_that_never_stops() {
     });
     assert_eq!((x[0].load(Relaxed), x[7].load(Relaxed)), (20 * STREAK + added, 10 * STREAK));
     assert!(kit.rt.counters().bytes_in_place > 0, "the guard never left the word on the host");
-}
-
-fn spin_until(done: impl Fn() -> bool) {
-    while !done() {
-        thread::yield_now();
-    }
 }
