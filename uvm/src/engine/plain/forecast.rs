@@ -168,8 +168,7 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
             None => (RECENT.min(self.history.len()), 1),
         };
         let future = Future { timelines: self.timelines(length, factor), periods };
-        let room = room();
-        let mut swap = future.choose(&absent, &resident, &missed, room, batch);
+        let mut swap = future.choose(&absent, &resident, &missed, room(), batch);
         if swap.is_some() {
             self.calm = 0;
         } else if periods > 1 && self.calm >= length {

@@ -54,10 +54,11 @@ use crate::{CHUNK_SIZE, Chunk, Location, Result, Span, fail};
 const MAX_EXTENT: usize = 64;
 /// A capacity has this many extents at least.
 const MIN_EXTENTS: usize = 16;
-/// One exchange brings one part in the first of these of what is on the host, and one part of the
-/// capacity that lies between the two. More would save waits for an idle GPU, and would evict more
-/// of what is needed again.
-const BATCHES: [usize; 2] = [9, 20];
+/// One exchange brings one part in this many of what is on the host, or of the capacity if that is
+/// less. More would save waits for an idle GPU, and would evict more of what is needed again.
+const BATCHES: usize = 9;
+/// However little is on the host, an exchange may bring one part in this many of the capacity.
+const SMALLEST_BATCHES: usize = 20;
 /// Snapshots give their room back after this many launches without an exchange.
 const SETTLED: usize = 4096;
 
@@ -275,8 +276,8 @@ impl Plain {
             chunks: extent.chunks(),
             resident: extent.is_resident(),
         });
-        let [most, least] = BATCHES.map(|parts| self.capacity / parts);
-        let chunks = (table.absent_chunks() / BATCHES[0]).clamp(least, most);
+        let share = table.absent_chunks().min(self.capacity) / BATCHES;
+        let chunks = share.max(self.capacity / SMALLEST_BATCHES);
         // The last arrival goes past the end of the batch.
         snapshots.expect(chunks + largest_extent(self.capacity).div_ceil(2));
         let batch = Batch { chunks, keeps_free: snapshots.demand() };
