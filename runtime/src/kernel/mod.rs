@@ -95,12 +95,12 @@ impl Stream {
 
 impl ThreadKernel {
     pub(crate) fn execute(self, device: &Device, run: &mut Run, event: &Event) -> Result<()> {
-        let (control, who) = (event.control()?, self.launch.describe());
-        let grid = self.grid.clone().map_err(|error| error.context(&who))?;
-        let groups = grid.groups().map_err(|error| error.context(&who))?;
+        let (control, who) = (event.control()?, || self.launch.describe());
+        let grid = self.grid.clone().map_err(|error| error.context(who()))?;
+        let groups = grid.groups().map_err(|error| error.context(who()))?;
         let shared = &device.runtime().shared;
         let Some(workers) = &shared.workers[device.index()] else {
-            fail!(InvalidOperation, "{who} is a closure, which only a thread device can run");
+            fail!(InvalidOperation, "{} is a closure, which only a thread device can run", who());
         };
 
         let space = Span::covering(shared.engine.addresses());
@@ -124,13 +124,13 @@ impl ThreadKernel {
                 }
             }));
             if let Err(payload) = ran {
-                _ = panic.set(panicked(&who, payload));
+                _ = panic.set(panicked(&who(), payload));
                 control.abort();
             }
             control.count_groups(started);
             started == stride
         });
-        panic.into_inner().map_or_else(|| control.outcome(|| who), Err)
+        panic.into_inner().map_or_else(|| control.outcome(who), Err)
     }
 
     /// How many groups a worker takes at a time: enough to make taking them cheap, and few enough
