@@ -12,6 +12,7 @@
 //! Once that has settled, the extents that stay on the host are spread through the period. The link
 //! is then busy with them while the program's thread queues the launches in between.
 
+use std::cmp::Reverse;
 use std::collections::VecDeque;
 use std::hash::{BuildHasher, Hash};
 
@@ -33,6 +34,8 @@ const RECENT: usize = 256;
 const CONTEXT: usize = 8;
 /// After a plan that moves nothing, one launch is skipped for each this many that were looked at.
 const EFFORT: usize = 512;
+/// A use starts no exchange if a later one is this many times heavier. That one can.
+const SLIGHT: f32 = 8.0;
 /// A lull of the link is broken up if it has this many launches, and one part in `LULLS` of a period.
 const LONG_LULL: usize = 32;
 const LULLS: usize = 16;
@@ -86,6 +89,12 @@ impl Timeline {
         self.0.first().copied().filter(|_| self.0.len() == 1)
     }
 
+    /// Whether the use that comes now matters beside the later ones.
+    fn is_pressing(&self) -> bool {
+        let now: f32 = self.0.iter().take_while(|used| used.0 == 0).map(|used| used.1).sum();
+        self.0.iter().all(|&(_, weight)| weight < SLIGHT * now)
+    }
+
     /// The period and the time in it at which the weights first add up to the price.
     fn due(&self, periods: usize) -> Option<(usize, usize)> {
         let uses = (0..periods).flat_map(|period| self.0.iter().map(move |used| (period, used)));
@@ -113,14 +122,15 @@ impl Timeline {
 #[derive(Debug)]
 pub(super) struct Forecast<Id = ExtentId> {
     history: VecDeque<Launch<Id>>,
-    /// How many more requests for a plan are turned down unseen.
+    /// How many more requests for a plan are turned down, unless a miss weighs more than `rousing`.
     resting: usize,
+    rousing: f32,
     calm: usize,
 }
 
 impl<Id> Default for Forecast<Id> {
     fn default() -> Self {
-        Self { history: VecDeque::new(), resting: 0, calm: 0 }
+        Self { history: VecDeque::new(), resting: 0, rousing: 0.0, calm: 0 }
     }
 }
 
@@ -143,7 +153,7 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
 
     /// Hears that there was no memory to carry out a plan, so that the next ones can wait.
     pub(super) fn note_futile_plan(&mut self) {
-        self.resting = RECENT;
+        (self.resting, self.rousing) = (RECENT, f32::INFINITY);
     }
 
     /// What should move before the latest launch. If any of its own extents is worth bringing, the
@@ -155,14 +165,17 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
         room: impl FnOnce() -> usize,
         batch: Batch,
     ) -> Option<Swap<Id>> {
-        if self.resting > 0 {
-            self.resting -= 1;
-            return None;
-        }
         let (resident, absent): (Vec<_>, Vec<_>) = occupants.partition(|it| it.resident);
         let latest = self.history.back()?;
         let is_used = |it: &&Occupant<Id>| latest.uses.iter().any(|&(id, ..)| id == it.id);
         let missed: Vec<Id> = absent.iter().filter(is_used).map(|it| it.id).collect();
+        let misses = latest.uses.iter().filter(|(id, ..)| missed.contains(id));
+        let weights = misses.map(|&(_, operand, share)| share * factor(latest.kind, operand));
+        let weight = weights.fold(0.0, f32::max);
+        if self.resting > 0 && weight <= self.rousing {
+            self.resting -= 1;
+            return None;
+        }
         let (length, periods) = match self.period(&missed) {
             Some(period) => (period, PERIODS),
             None => (RECENT.min(self.history.len()), 1),
@@ -175,6 +188,8 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
             swap = future.spread(&absent, &resident, &missed, length);
         }
         self.resting = if swap.is_none() { length / EFFORT } else { 0 };
+        // It must not skip the use that it was left to, nor one that would pay for an exchange alone.
+        self.rousing = (weight * SLIGHT / 2.0).min(PRICE.max(weight));
         swap
     }
 
@@ -243,14 +258,14 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         mut room: usize,
         batch: Batch,
     ) -> Option<Swap<Id>> {
-        missed.iter().find_map(|&id| self.due(id))?;
+        missed.iter().filter(|&&id| self.of(id).is_pressing()).find_map(|&id| self.due(id))?;
         let (mut absent, mut resident) = (absent.to_vec(), resident.to_vec());
         absent.retain(|it| self.due(it.id).is_some());
         absent.sort_by_cached_key(|it| (!missed.contains(&it.id), self.due(it.id)));
         // The best victim comes last: the one that is due last, or else is used least.
         resident.sort_by_cached_key(|it| {
             let total = self.of(it.id).total();
-            (self.due(it.id).unwrap_or((usize::MAX, 0)), std::cmp::Reverse(total.to_bits()))
+            (self.due(it.id).unwrap_or((usize::MAX, 0)), Reverse(total.to_bits()))
         });
 
         let (mut arrivals, mut victims, mut brought) = (Vec::<Occupant<Id>>::new(), Vec::new(), 0);
@@ -258,7 +273,8 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
             if !missed.contains(&arrival.id) && (brought == 0 || brought >= batch.chunks) {
                 break;
             }
-            if self.make_room(arrival, &mut room, &mut resident, &mut victims) {
+            let is_early = !missed.contains(&arrival.id);
+            if self.make_room(arrival, is_early, &mut room, &mut resident, &mut victims) {
                 (room, brought) = (room - arrival.chunks, brought + arrival.chunks);
                 arrivals.push(arrival);
             }
@@ -268,7 +284,7 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         let spare =
             Occupant { chunks: largest.unwrap_or(0) + batch.keeps_free, ..*arrivals.last()? };
         if !victims.is_empty() && spare.chunks > 0 {
-            self.make_room(spare, &mut room, &mut resident, &mut victims);
+            self.make_room(spare, true, &mut room, &mut resident, &mut victims);
         }
         Some(Swap { arrivals: arrivals.iter().map(|it| it.id).collect(), victims })
     }
@@ -307,10 +323,12 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         Some(Swap { arrivals: vec![arrival.id], victims: vec![victim] })
     }
 
-    /// Adds victims until there is `room` for `arrival`, provided that each of them is worth it.
+    /// Adds victims until there is `room` for `arrival`, provided that each of them is worth it. One
+    /// that `is_early` displaces nothing that is due before it.
     fn make_room(
         &self,
         arrival: Occupant<Id>,
+        is_early: bool,
         room: &mut usize,
         resident: &mut Vec<Occupant<Id>>,
         victims: &mut Vec<Id>,
@@ -318,7 +336,9 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         let pays = |victim: &&Occupant<Id>| {
             // Evicting a large extent for a small one costs more than the small one's copies.
             let price = PRICE * (victim.chunks as f32 / arrival.chunks as f32).max(1.0).sqrt();
-            self.of(arrival.id).lead(self.of(victim.id), self.periods) >= price
+            let is_sooner = |due| Some(due) < self.due(arrival.id);
+            let can_wait = is_early && self.due(victim.id).is_some_and(is_sooner);
+            !can_wait && self.of(arrival.id).lead(self.of(victim.id), self.periods) >= price
         };
         let (mut freed, mut count) = (0, 0);
         for victim in resident.iter().rev().take_while(pays) {
@@ -337,112 +357,4 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    const READS_ONCE: usize = 1;
-    const REUSES: usize = 8;
-    const BATCH: Batch = Batch { chunks: 5, keeps_free: 0 };
-
-    /// A card with extents of one chunk. A launch's function is its factor.
-    struct Card {
-        forecast: Forecast<usize>,
-        resident: Vec<bool>,
-        capacity: usize,
-    }
-
-    /// What a pass has cost.
-    #[derive(Debug, Default, PartialEq)]
-    struct Bill {
-        exchanges: usize,
-        brought: usize,
-        missed: usize,
-    }
-
-    impl Card {
-        fn new(extents: usize, capacity: usize) -> Self {
-            let resident = (0..extents).map(|id| id < capacity).collect();
-            Self { forecast: Forecast::default(), resident, capacity }
-        }
-
-        fn pass(&mut self, launches: &[(usize, Vec<usize>)]) -> Bill {
-            let mut bill = Bill::default();
-            for (function, uses) in launches {
-                self.forecast.note(
-                    Kind::new(*function, [0; 6], 0),
-                    uses.iter().map(|&id| (id, Operand(0), 1.0)),
-                );
-                let occupant = |(id, &resident)| Occupant { id, chunks: 1, resident };
-                let room = self.capacity - self.resident.iter().filter(|&&is| is).count();
-                let occupants = self.resident.iter().enumerate().map(occupant);
-                let factor = |kind: Kind, _| kind.function as f32;
-                if uses.iter().any(|&id| !self.resident[id])
-                    && let Some(swap) = self.forecast.plan(occupants, factor, || room, BATCH)
-                {
-                    assert!(swap.arrivals.len() <= room + swap.victims.len());
-                    swap.victims
-                        .iter()
-                        .for_each(|&id| assert!(std::mem::take(&mut self.resident[id])));
-                    swap.arrivals.iter().for_each(|&id| self.resident[id] = true);
-                    bill.exchanges += 1;
-                    bill.brought += swap.arrivals.len();
-                }
-                bill.missed += uses.iter().filter(|&&id| !self.resident[id]).count();
-            }
-            bill
-        }
-
-        /// The cost of a pass after five others.
-        fn settled(&mut self, launches: &[(usize, Vec<usize>)]) -> Bill {
-            (0..5).for_each(|_| _ = self.pass(launches));
-            self.pass(launches)
-        }
-    }
-
-    /// Each launch uses the next of 100 extents, and extent 100.
-    fn sweep(function: usize) -> Vec<(usize, Vec<usize>)> {
-        (0..100).map(|id| (function, vec![id, 100])).collect()
-    }
-
-    #[test]
-    fn data_that_is_read_once_stays_where_it_is_and_what_every_launch_uses_comes() {
-        let mut card = Card::new(101, 50);
-        assert_eq!(card.settled(&sweep(READS_ONCE)), Bill { exchanges: 0, brought: 0, missed: 51 });
-        assert!(card.resident[100]);
-    }
-
-    #[test]
-    fn data_that_is_read_once_is_spread_through_a_long_loop() {
-        let step = |id| [vec![(READS_ONCE, vec![id])], vec![(READS_ONCE, vec![100]); 5]].concat();
-        let mut card = Card::new(101, 50);
-        let bill = card.settled(&Vec::from_iter((0..100).flat_map(step)));
-        assert_eq!(bill, Bill { exchanges: 0, brought: 0, missed: 51 });
-        let lulls = card.resident[..100].split(|&is_resident| !is_resident).map(<[_]>::len);
-        assert!(lulls.max() <= Some(100 / LULLS), "{:?}", card.resident);
-    }
-
-    #[test]
-    fn data_that_is_reused_comes_in_batches_and_little_more_than_must() {
-        let Bill { exchanges, brought, missed } = Card::new(101, 50).settled(&sweep(REUSES));
-        assert!(missed == 0 && brought <= 62 && exchanges <= 13, "{brought} in {exchanges}");
-    }
-
-    #[test]
-    fn data_that_is_no_longer_used_makes_way() {
-        let live: Vec<_> = (50..90).map(|id| (READS_ONCE, vec![id])).collect();
-        assert_eq!(Card::new(90, 50).settled(&live), Bill::default());
-    }
-
-    #[test]
-    fn a_launch_that_does_not_fit_moves_nothing() {
-        let all = [(REUSES, Vec::from_iter(0..100))];
-        assert_eq!(Card::new(100, 50).settled(&all), Bill { exchanges: 0, brought: 0, missed: 50 });
-    }
-
-    #[test]
-    fn a_sparse_lookup_brings_nothing_even_if_there_is_room() {
-        let mut card = Card::new(10, 0);
-        card.capacity = 10;
-        assert_eq!(card.settled(&[(0, Vec::from_iter(0..10))]).brought, 0);
-    }
-}
+mod tests;
