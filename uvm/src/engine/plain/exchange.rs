@@ -168,6 +168,7 @@ impl Engines {
         let outcome = outcome.and(self.outbound.synchronize(DOING)).and(exchange.land());
 
         let Exchange { left, arriving, .. } = exchange;
+        arrivals.iter().for_each(|&id| table.extent(id).show());
         match outcome {
             // SAFETY: the caller keeps the GPU idle, and the copies are over.
             Ok(()) => unsafe {
@@ -210,6 +211,7 @@ impl Exchange<'_> {
         for &victim in victims {
             self.start_eviction(victim, victims)?;
         }
+        self.hide(arrivals);
         for &arrival in arrivals {
             let chunks = self.table.extent(arrival).chunks();
             while self.is_better_after_eviction(chunks) && self.finish_eviction()? {}
@@ -217,6 +219,20 @@ impl Exchange<'_> {
         }
         while self.finish_eviction()? {}
         Ok(())
+    }
+
+    /// Unmaps the `arrivals` that are sure of a victim's block. Beside their copies that would take
+    /// three times as long, and the link would wait for it.
+    fn hide(&mut self, arrivals: &[ExtentId]) {
+        let mut sizes: Vec<_> =
+            self.leaving.iter().map(|&(id, _)| self.table.extent(id).chunks()).collect();
+        for &id in arrivals {
+            let extent = self.table.extent(id);
+            if let Some(index) = sizes.iter().position(|&size| size == extent.chunks()) {
+                sizes.swap_remove(index);
+                extent.hide();
+            }
+        }
     }
 
     /// Whether an arrival of `chunks` lacks room, or may get a block of its size from a victim.

@@ -29,7 +29,7 @@ pub(super) struct ExtentId(u64);
 /// Part of a store. The fields are in the order that they must be dropped.
 #[derive(Debug)]
 pub(super) struct Extent {
-    /// Its mappings. One is none only while it is being replaced.
+    /// Its mappings. One is none only during an exchange.
     views: BTreeMap<Chunk, Option<View>>,
     /// Its block on the card. If there is one, it has the bytes and is what the views show.
     pub(super) block: Option<Backing>,
@@ -63,12 +63,21 @@ impl Extent {
         self.block.as_ref().or(self.home.as_ref()).expect("an extent has a block or a home")
     }
 
-    fn remap(&mut self) -> Result<()> {
+    /// Unmaps it everywhere. No kernel may run until it has been [shown](Self::show) again.
+    pub(super) fn hide(&mut self) {
+        self.views.values_mut().for_each(|view| *view = None);
+    }
+
+    /// Maps it wherever it is hidden, or aborts: a kernel could not survive the hole.
+    pub(super) fn show(&mut self) {
+        self.try_show()
+            .unwrap_or_else(|error| die(format_args!("cannot remap GPU memory: {error}")));
+    }
+
+    fn try_show(&mut self) -> Result<()> {
         let backing = self.block.as_ref().or(self.home.as_ref()).expect("it has one of them");
-        self.views.iter_mut().try_for_each(|(&start, view)| {
-            *view = None;
-            backing.map(start).map(|new| *view = Some(new))
-        })
+        let mut hidden = self.views.iter_mut().filter(|(_, view)| view.is_none());
+        hidden.try_for_each(|(&start, view)| backing.map(start).map(|new| *view = Some(new)))
     }
 }
 
@@ -263,12 +272,12 @@ impl Table {
     /// nothing. If the extent cannot be remapped, both stay as they were.
     pub(super) fn rebind(&mut self, id: ExtentId, block: &mut Option<Backing>) -> Result<()> {
         let extent = self.extent(id);
+        extent.hide();
         mem::swap(&mut extent.block, block);
-        if let Err(error) = extent.remap() {
+        if let Err(error) = extent.try_show() {
+            extent.hide();
             mem::swap(&mut extent.block, block);
-            extent
-                .remap()
-                .unwrap_or_else(|_| die(format_args!("cannot remap GPU memory: {error}")));
+            extent.show();
             return Err(error);
         }
         let [was_absent, is_absent] = [block.is_none(), !extent.is_resident()].map(usize::from);
