@@ -3,8 +3,8 @@
 //! A program that launches a kernel and waits for it can start it and end it by itself. The stream's
 //! thread would then only be in the way: while it is awake, each change to the page table has to
 //! interrupt it. So after a streak of such kernels it *dozes*. It is not told of the next ones, and
-//! looks now and then in case nobody has waited for one in time. That kernel ends late, so the next doze
-//! takes a longer streak.
+//! looks now and then in case nobody has come to wait for one. That kernel ends late, so the next doze
+//! takes a longer streak. A mere lapse, such as a brief preemption, only pauses the doze.
 
 use std::mem;
 use std::time::Duration;
@@ -19,7 +19,7 @@ const MOST_MISTAKES: u32 = 4;
 
 #[derive(Debug, Default)]
 pub(super) struct Doze {
-    /// How many commands in a row were lone kernels that the program waited for in time.
+    /// How many commands were lone kernels that the program waited for in time, less the lapses.
     streak: usize,
     /// How many dozes have made a kernel end late.
     mistakes: u32,
@@ -46,7 +46,11 @@ enum Notice {
 impl Doze {
     /// Whether the thread should go to sleep at once, instead of polling for the next command.
     pub(super) fn is_earned(&self) -> bool {
-        self.streak >= FIRST_STREAK * BACK_OFF.pow(self.mistakes)
+        self.streak >= self.price()
+    }
+
+    fn price(&self) -> usize {
+        FIRST_STREAK * BACK_OFF.pow(self.mistakes)
     }
 
     /// Hears that the thread is looking for a command, and says how long it may sleep if there is
@@ -81,11 +85,13 @@ impl Doze {
 
     /// Hears that a command has ended.
     pub(super) fn count(&mut self) {
-        let was_attended = mem::take(&mut self.is_attended);
-        if mem::take(&mut self.notice) != Notice::Given && !was_attended {
-            self.mistakes = MOST_MISTAKES.min(self.mistakes + 1);
+        match (mem::take(&mut self.is_attended), mem::take(&mut self.notice)) {
+            (true, _) => self.streak += 1,
+            (false, Notice::Late) => {
+                (self.streak, self.mistakes) = (0, MOST_MISTAKES.min(self.mistakes + 1));
+            }
+            (false, _) => self.streak = self.streak.min(self.price()).saturating_sub(FIRST_STREAK),
         }
-        self.streak = if was_attended { self.streak + 1 } else { 0 };
         self.is_active = true;
     }
 }
@@ -123,18 +129,21 @@ mod tests {
     fn few_kernels_end_late_however_often_the_program_does_not_wait() {
         for period in [1, 2, FIRST_STREAK + 1, 100, 1500, 4097] {
             let (_, late) = run(&mut Doze::default(), 50_000, |kernel| kernel % period != 0);
-            assert!(late <= 12, "{late} with a period of {period}");
+            let most =
+                MOST_MISTAKES as usize + 50_000 / (FIRST_STREAK * BACK_OFF.pow(MOST_MISTAKES));
+            assert!(late <= most, "{late} with a period of {period}");
         }
     }
 
     #[test]
-    fn a_program_that_comes_late_ends_the_doze_and_makes_the_next_dearer() {
+    fn a_kernel_that_nobody_waits_for_makes_the_next_doze_dearer_and_a_lapse_does_not() {
         let mut doze = Doze::default();
-        run(&mut doze, 2 * FIRST_STREAK, |_| true);
+        run(&mut doze, 2 * FIRST_STREAK, |kernel| kernel < 2 * FIRST_STREAK);
+        assert_eq!(run(&mut doze, 1000, |_| true), (1000 - FIRST_STREAK * BACK_OFF, 0));
         doze.look();
         doze.announce(true);
         doze.count();
-        assert_eq!(run(&mut doze, 1000, |_| true), (1000 - FIRST_STREAK * BACK_OFF, 0));
+        assert_eq!(run(&mut doze, 1000, |_| true), (1000 - FIRST_STREAK, 0));
     }
 
     #[test]
