@@ -4,12 +4,13 @@ use std::collections::VecDeque;
 
 use uvm_runtime::Location::Host;
 use uvm_runtime::{
-    Access, Advice, CHUNK_SIZE, DEFAULT_BASE, DEFAULT_SPAN, ErrorKind, KIB, MIB, Managed, Runtime,
+    Access, Advice, CHUNK_SIZE, DEFAULT_BASE, DEFAULT_SPAN, ErrorKind, KIB, MIB, Managed, Mover,
+    Runtime,
 };
 use uvm_tests::{DEVICE, WORDS, exact, is_numbered, layout, numbered};
 
-use crate::support::{send, with_each_mover};
-use crate::usage::{Usage, eventually, settle, threads};
+use crate::support::{send, with_each_mover, with_userfaultfd};
+use crate::usage::{Usage, eventually, settle, shuns_huge_pages, threads};
 
 #[test]
 fn the_first_and_last_chunk_of_three_tebibytes_migrate() {
@@ -161,5 +162,30 @@ fn a_long_run_gains_no_memory_descriptors_threads_or_mappings_and_loses_no_huge_
         eventually("the streams' threads have ended", || threads("comm").len() <= running);
         assert!(kept.iter().step_by(WORDS).all(|&word| word == 20 + ROUNDS));
         assert!(rt.counters().migrations > 5 * ROUNDS);
+    });
+}
+
+#[test]
+fn a_host_that_writes_is_spared_the_clearing_of_huge_pages_and_keeps_its_own() {
+    with_userfaultfd(|| {
+        let rt = exact(8).mover(Mover::Mremap).warm_reserve(64 * MIB).build().unwrap();
+        let mut data = numbered(&rt, 8);
+        let mut round = |writes: bool| {
+            send(&rt, &data, DEVICE);
+            let is_spared = shuns_huge_pages(data.as_ptr().addr());
+            for index in (0..data.len()).step_by(WORDS) {
+                match writes {
+                    true => *std::hint::black_box(&mut data[index]) = index as u64,
+                    false => assert_eq!(data[index], index as u64),
+                }
+            }
+            is_spared
+        };
+        round(true);
+        let before = Usage::now();
+        assert!(round(true) && round(false));
+        assert!(Usage::now().small_frames <= before.small_frames);
+        assert!((0..8).any(|_| !round(false)), "reads pay for it for ever");
+        assert!(is_numbered(&data));
     });
 }

@@ -60,6 +60,13 @@ impl Usage {
     }
 }
 
+/// Whether the mapping that begins at `address` has been advised against huge pages.
+pub(crate) fn shuns_huge_pages(address: usize) -> bool {
+    let (smaps, start) = (fs::read_to_string("/proc/self/smaps").unwrap(), format!("{address:x}-"));
+    let is_it = |mapping: &str| mapping.starts_with(&start) && mapping.contains(" nh");
+    mappings(&smaps).into_iter().any(is_it)
+}
+
 /// The lines of each mapping in `smaps`. The kernel writes that file a page at a time, and lists a
 /// mapping again, whole, if it has merged with earlier ones meanwhile. Those are then left out.
 fn mappings(smaps: &str) -> Vec<&str> {

@@ -12,6 +12,7 @@ mod mover;
 mod scratch;
 mod signals;
 mod userfault;
+mod writing;
 
 use std::fmt::{self, Debug};
 use std::str::FromStr;

@@ -15,6 +15,7 @@ use super::copies::{self, Copies};
 use super::mappings::{Allowance, Homes};
 use super::mover::{Stuck, move_run};
 use super::scratch::Scratch;
+use super::writing::Writing;
 use super::{Fault, FaultSource, Faults, Mover, PageTable, Placed, Refusal, Shared};
 use crate::frame::Frame;
 use crate::gang::{Gang, Priority};
@@ -32,6 +33,7 @@ pub(super) struct Source {
     /// Held from a frame's arrival by `mremap` until it is registered. Two arrivals could otherwise
     /// merge, and registering one of them would then need a mapping that may not be there.
     arriving: Mutex<()>,
+    writing: Writing,
 }
 
 impl Source {
@@ -40,7 +42,8 @@ impl Source {
         let listener =
             uffd.listen().map_err(|errno| sys::explain("setting up the userfaultfd", errno))?;
         spare::fill();
-        Ok(Self { uffd, listener, allowance: Allowance::default(), arriving: Mutex::default() })
+        let (allowance, arriving, writing) = Default::default();
+        Ok(Self { uffd, listener, allowance, arriving, writing })
     }
 }
 
@@ -61,14 +64,16 @@ impl FaultSource for Source {
         let event =
             self.uffd.take_event(&self.listener).unwrap_or_else(|errno| unreadable(errno))?;
         let Event::Pagefault { kind, rw, addr, thread_id } = event else { return None };
-        Some(Fault {
+        let fault = Fault {
             address: addr.addr(),
             access: if rw == ReadWrite::Write { Access::Write } else { Access::Read },
             protected: kind == FaultKind::WriteProtected,
             thread: ThreadId(thread_id.as_raw()),
             registers: None,
             received: Instant::now(),
-        })
+        };
+        self.writing.note(&fault);
+        Some(fault)
     }
 
     fn wait(&self) {
@@ -288,10 +293,20 @@ impl Table {
         if self.mover == Mover::Mremap {
             // Chunks go one at a time. A call that crosses the end of a mapping fails, and older
             // kernels have unmapped its destination by then.
-            return run.iter().enumerate().try_for_each(|(done, &placed)| {
+            run.iter().enumerate().try_for_each(|(done, &placed)| {
                 // SAFETY: passed on to the caller.
                 unsafe { self.remap(direction, placed) }.map_err(|errno| Stuck { done, errno })
-            });
+            })?;
+            // The advice can cost mappings. It ends when a frame arrives, which brings its own.
+            let Source { writing, allowance, .. } = self.source;
+            if direction == Direction::Park
+                && run.len() > 1
+                && writing.is_likely()
+                && allowance.take()
+            {
+                memory::use_small_pages(Span::new(run[0].chunk, run.len()));
+            }
+            return Ok(());
         }
         let Some(first) = run.first() else { return Ok(()) };
         let (chunk, home) = (first.chunk, first.frame.home());
