@@ -142,6 +142,10 @@ impl Job {
 
     fn board_leg(&mut self, tables: &mut Tables, leg: usize, load: &mut usize) -> Option<Action> {
         let (mut later, mut homeless, mut action) = (Vec::new(), Vec::new(), None);
+        // A link that copies by itself is idle until the first wave has been parked.
+        let is_idle =
+            self.cause == Cause::Prefetch && self.pace.depth > 1 && self.flying.is_empty();
+        let wave = if is_idle { self.pace.wave.div_ceil(4) } else { self.pace.wave };
         while homeless.len() < self.pace.wave * self.pace.depth
             && let Some(chunk) = self.legs[leg].pop()
         {
@@ -149,7 +153,7 @@ impl Job {
                 tables.chunks.update(chunk, |state| state.busy = false);
             }
             let (patience, full, boarded) =
-                (self.legs[leg].patience, *load >= self.pace.wave, self.tasks.len());
+                (self.legs[leg].patience, *load >= wave, self.tasks.len());
             let (goal, clearance) =
                 match (self.legs[leg].turn(tables, self.cause, chunk), tables.gpu) {
                     (Turn::Skip, _) => continue,
