@@ -245,7 +245,7 @@ impl Pager {
             Use { pager: self, claim: number, stream, position: None, writes: Vec::new() };
         begun.position = brought?;
         begun.writes.extend(written.iter().map(|&segment| self.request(segment, Access::Write)));
-        begun.writes.iter().try_for_each(Request::wait).map(|()| begun)
+        begun.writes.iter().try_for_each(|it| self.lender.wait(it)).map(|()| begun)
     }
 
     fn wait_for_room(
@@ -288,7 +288,8 @@ impl Pager {
         state.position = position.unwrap_or(state.position);
         self.update(state);
         for &segment in step {
-            let granted = state.requests[segment].as_ref().map_or(Ok(()), Request::wait);
+            let granted =
+                state.requests[segment].as_ref().map_or(Ok(()), |it| self.lender.wait(it));
             // The next use asks again.
             granted.inspect_err(|_| state.requests[segment] = None)?;
         }

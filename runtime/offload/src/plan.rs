@@ -15,7 +15,7 @@ use crate::{Segment, Step};
 
 /// The window's size in segments, unless the device is tiny or one step needs more.
 const DEPTH: usize = 6;
-/// Wide steps are pinned before their equals if they take one part in this many of the device, at most.
+/// Wide steps are set apart only if they take one part in this many of the device, at most.
 const FEW: usize = 4;
 
 /// How to take some steps, over and over.
@@ -104,10 +104,17 @@ fn choose_pinned(
         let streamed = |step: &Step| step.iter().filter(|it| !pinned.contains(it)).count();
         steps.iter().all(|step| pinned.len() + streamed(step) + depth / 2 <= capacity)
     };
-    // Streaming a step that is wider than the window would widen that for the whole pass.
-    let wide: FxHashSet<_> = steps.iter().filter(|step| step.len() > depth).flatten().collect();
-    let are_few = FEW * wide.len() <= capacity;
-    let merit = |&(segment, visits)| (segment, (visits, are_few && wide.contains(&segment)));
+    // Streaming all of a step that is wider than the window would widen that for the whole pass. But
+    // such steps begin and end a pass, so the part that fits keeps the link busy between two.
+    let wide = || steps.iter().filter(|step| step.len() > depth);
+    let excess: FxHashSet<_> = wide().flat_map(|step| &step[depth / 2..]).collect();
+    let whole: FxHashSet<_> = wide().flatten().collect();
+    let leaning = |segment| match FEW * whole.len() <= capacity {
+        true if excess.contains(&segment) => 1,
+        true if whole.contains(&segment) => -1,
+        _ => 0,
+    };
+    let merit = |&(segment, visits)| (segment, (visits, leaning(segment)));
     let mut ranked: Vec<_> = visits.iter().map(merit).collect();
     ranked.sort_by_key(|&(_, merit)| Reverse(merit));
     let counts = (1..=capacity.saturating_sub(depth)).rev();
@@ -144,11 +151,13 @@ mod tests {
     }
 
     #[test]
-    fn a_wide_step_at_each_end_does_not_widen_the_window() {
+    fn a_wide_step_at_each_end_streams_what_does_not_widen_the_window() {
         let steps = [vec![(0..9).collect()], singles(9..171), vec![(171..180).collect()]].concat();
         let plan = Plan::new(steps, 90);
         assert_eq!(plan.window, DEPTH);
-        assert!(streamed(&plan, 180).iter().all(|segment| (9..171).contains(segment)));
+        let mut ends = streamed(&plan, 180);
+        ends.retain(|segment| !(9..171).contains(segment));
+        assert_eq!(ends, [0, 1, 2, 171, 172, 173]);
     }
 
     #[test]

@@ -3,6 +3,7 @@
 Each is rewritten to take a copy of just those, so that the others need not be on the device.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -21,9 +22,12 @@ def _grouped_product(
     has_bias = bool(rest) and rest[0] is not None
     if (rows.dim(), table.dim()) != (2, 3) or ends is None or has_bias or not count_parts(table):
         return None
-    used = ends.diff(prepend=ends.new_zeros(1)).nonzero().flatten()
-    few = _gather(table, used.tolist(), len(table) // 2)
-    return None if few is None else (rows, few, ends[used], *rest)
+    groups = enumerate(itertools.pairwise([0, *ends.tolist()]))
+    used = {entry: end for entry, (start, end) in groups if start != end}
+    # This waits for the device, which is idle now and will not be after the copies.
+    few_ends = ends.new_tensor(list(used.values()))
+    few = _gather(table, list(used), len(table) // 2)
+    return None if few is None else (rows, few, few_ends, *rest)
 
 
 def _index(count_parts: CountParts, table: Any, indices: Any, *rest: Any) -> Arguments | None:
