@@ -150,3 +150,26 @@ def test_a_trace_names_the_weights_and_gives_advice_for_a_model(run, tmp_path):
     copying = {line["source"] for line in report["lines"] if line["bytes_to_device"]}
     assert copying == {f"{layer}.weight" for layer in range(6)}
     assert 'offload(model, "24M")' in report["findings"][0]["advice"]
+
+
+class Scaled(nn.Module):
+    """Scales by a weight of its own, as a norm does, and then by one that it has no claim to."""
+
+    def __init__(self, other):
+        super().__init__()
+        self.weight, self.others = nn.Parameter(torch.randn(728)), [other]
+
+    def forward(self, x):
+        return self.others[0].weight * (self.weight * x)
+
+
+def test_scaling_by_a_weight_is_right_whether_or_not_its_module_is_running(device, compress):
+    layers = stack()
+    model = nn.Sequential(layers, Scaled(layers[0])).requires_grad_(False)
+    offloaded, plain = offloaded_and_plain(model, "6M", device, compress=compress)
+    x = torch.randn(728, device=device, requires_grad=True)
+    assert torch.equal(model(x), plain(x))
+    with torch.enable_grad():
+        ours, theirs = (torch.autograd.grad(each(x).sum(), x)[0] for each in (model, plain))
+    assert torch.equal(ours, theirs)
+    assert offloaded.runtime.counters().faults == 0

@@ -40,6 +40,10 @@ class Home:
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.layout is torch.strided and _storage_id(tensor) in self._storages
 
+    def is_at_hand(self) -> bool:
+        """Whether this thread keeps the bytes on the device, at their own addresses."""
+        return self.packed is None and self.pager.keeps(self.step)
+
     def is_filled_by(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` has as many bytes. If it repeats them, it is taken to need all."""
         return tensor.nbytes >= len(self.place)

@@ -17,7 +17,7 @@ from torch.nn.modules import module as _hooks
 from .._native import Pager
 from ._layout import Step
 from ._tensors import leaves, named_tensors
-from ._weight import Weight, for_reading, home_of, refuse_conversion, uncompiled
+from ._weight import Weight, for_reading, home_of, is_watched, refuse_conversion, uncompiled
 from ._yielding import Yielder
 
 _linear = torch._C._nn.linear
@@ -99,13 +99,11 @@ def _is_bare_product(module: Any, inputs: tuple[object, ...]) -> bool:
         return False
     own = vars(module)
     parameters: dict[str, object] = own["_parameters"]
-    if "forward" in own or torch.is_grad_enabled() or F.linear is not _linear:
+    if "forward" in own or is_watched() or F.linear is not _linear:
         return False
     if own["_forward_hooks"] or own["_forward_pre_hooks"]:
         return False
     if _hooks._global_forward_hooks or _hooks._global_forward_pre_hooks:
-        return False
-    if torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active():
         return False
     if len(inputs) != 1 or type(inputs[0]) is not torch.Tensor or "bias" not in parameters:
         return False

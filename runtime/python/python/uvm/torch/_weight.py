@@ -70,6 +70,15 @@ class Weight(torch.Tensor):
                 result = func._op(*args, **kwargs)
             return _guarded(result, [operand.home for operand in operands])
 
+    @uncompiled
+    def __mul__(self, other: Any) -> Any:
+        """A norm scales by its own small weight, and dispatching that would double its time."""
+        is_plain = type(self) is Weight and type(other) is torch.Tensor and not is_watched()
+        if is_plain and (home := home_of(self)) is not None and home.is_at_hand():
+            with torch._C._DisableTorchDispatch():
+                return torch.mul(self, other)
+        return super().__mul__(other)
+
     @property
     def data(self) -> torch.Tensor:
         """As any tensor's. New values are copied in, so that the weight stays in the budget."""
@@ -159,9 +168,16 @@ def for_reading(tensor: torch.Tensor) -> torch.Tensor:
     That is still a `Weight` only if it is packed no longer, and this thread has it on the device.
     """
     home = home_of(tensor)
-    if home is None or (home.packed is None and home.pager.keeps(home.step)):
-        return tensor
-    return home.copy_of(tensor)
+    return tensor if home is None or home.is_at_hand() else home.copy_of(tensor)
+
+
+def is_watched() -> bool:
+    """Whether anything but a weight needs to see this thread's operations, as autograd does."""
+    modes, transforms = (
+        torch._C._len_torch_dispatch_stack,
+        torch._C._are_functorch_transforms_active,
+    )
+    return torch.is_grad_enabled() or modes() > 0 or transforms()
 
 
 def adopt(tensor: torch.Tensor, data: torch.Tensor, home: Home) -> None:
