@@ -13,6 +13,7 @@ use crossbeam::channel::Sender;
 
 use super::planner::{
     Action, Cause, Change, ChangeKind, Job, Leg, Move, Next, Outcome, frames_needed,
+    most_frames_needed,
 };
 use super::tables::{Lead, Settling, Tables};
 use crate::device::{Completion, Frame, Hardware, Transfer, Vacant};
@@ -182,9 +183,12 @@ impl Executor {
     pub(super) fn check_memory(&self, legs: &[Leg]) -> Result<()> {
         /// Asking the kernel costs more than it is worth for fewer frames than this.
         const TRIFLE: usize = 16;
-        let frames = self.update(|tables| frames_needed(tables, legs)).into_iter();
-        let frames: usize =
-            frames.zip(&self.hardware.places).map(|(more, place)| place.pool.growth(more)).sum();
+        let growth = |needed: fn(&Tables, &[Leg]) -> Vec<usize>| -> usize {
+            let frames = self.update(|tables| needed(tables, legs)).into_iter();
+            frames.zip(&self.hardware.places).map(|(more, place)| place.pool.growth(more)).sum()
+        };
+        // The first copy waits for this, and the exact count takes a while.
+        let frames = if growth(most_frames_needed) < TRIFLE { 0 } else { growth(frames_needed) };
         if frames >= TRIFLE {
             let (needed, available) = (frames * CHUNK_SIZE, machine::available_memory());
             if needed > available {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rangemap::RangeSet;
 
-use crate::engine::tables::{Goal, Tables};
+use crate::engine::tables::{ChunkState, Goal, Tables};
 use crate::trace::record;
 use crate::{Access, Chunk, Location, Span};
 
@@ -194,6 +194,20 @@ impl Leg {
 ///
 /// That counts the evictions which they cause, and the frames which their chunks leave behind.
 pub(crate) fn frames_needed(tables: &Tables, legs: &[Leg]) -> Vec<usize> {
+    count_frames(tables, legs, |span| tables.chunks.within(span))
+}
+
+/// No less than [`frames_needed`], found without visiting any chunk.
+pub(crate) fn most_frames_needed(tables: &Tables, legs: &[Leg]) -> Vec<usize> {
+    count_frames(tables, legs, |_| std::iter::empty())
+}
+
+/// `touched` gives the chunks of a span that are known to have frames already.
+fn count_frames<'a, I: Iterator<Item = (Chunk, &'a ChunkState)>>(
+    tables: &Tables,
+    legs: &[Leg],
+    touched: impl Fn(Span) -> I,
+) -> Vec<usize> {
     let places = tables.devices.len() + 1;
     let (mut arriving, mut departing) = (vec![0; places], vec![0; places]);
     for leg in legs {
@@ -207,7 +221,7 @@ pub(crate) fn frames_needed(tables: &Tables, legs: &[Leg]) -> Vec<usize> {
             let span = Span::new(span.start(), span.len().min(space));
             space -= span.len();
             arriving[to.slot()] += span.len();
-            for (chunk, state) in tables.chunks.within(span) {
+            for (chunk, state) in touched(span) {
                 let moves = access == Access::Write || !tables.hints.get(chunk).read_mostly;
                 let left = state.residency().locations().filter(|&at| moves || at == to);
                 left.for_each(|at| departing[at.slot()] += 1);

@@ -28,7 +28,7 @@ use self::evict::RunnersUp;
 use self::extents::Clearance;
 pub(super) use self::extents::{Change, ChangeKind};
 use self::leg::Turn;
-pub(super) use self::leg::{Aim, Cause, Leg, frames_needed};
+pub(super) use self::leg::{Aim, Cause, Leg, frames_needed, most_frames_needed};
 pub(super) use self::placement::{Application, draft};
 use super::tables::{Goal, Mapping, Step, Tables};
 use crate::device::{Frame, Pace};

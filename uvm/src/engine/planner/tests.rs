@@ -369,7 +369,10 @@ fn the_frames_that_a_batch_needs_include_its_evictions() {
     let rig = play(Span::new(chunk(4), 1), vec![fill]);
     let needed = |legs: &[(Aim, Span)]| {
         let legs: Vec<_> = legs.iter().map(|&(aim, span)| Leg::new(aim, [span])).collect();
-        rig.executor.update(|tables| frames_needed(tables, &legs))
+        let [exact, most] = [frames_needed, most_frames_needed]
+            .map(|count| rig.executor.update(|tables| count(tables, &legs)));
+        assert!(exact.iter().zip(&most).all(|(exact, most)| exact <= most), "{exact:?} {most:?}");
+        exact
     };
     assert_eq!(needed(&[bring(GPU, 6, 3)]), [3, 0, 0], "untouched chunks push others out");
     assert_eq!(

@@ -24,7 +24,7 @@ pub(super) use self::ledger::{Ledger, Need};
 use self::progress::Progress;
 use self::reservations::Reservations;
 use self::runs::Runs;
-pub(super) use self::state::{Goal, Mapping, Step};
+pub(super) use self::state::{ChunkState, Goal, Mapping, Step};
 use crate::advice::HintMap;
 use crate::device::Frame;
 use crate::journal::Journal;
