@@ -13,9 +13,9 @@ use std::time::Duration;
 
 use crate::Event;
 
-/// A kernel leads only if its last run was this short. Behind a longer one a round trip is nothing,
+/// A kernel leads only if its last run was this short. Behind a longer one a round trip is little,
 /// and a program can expect to be in time with cancelling.
-pub(super) const BRIEF: Duration = Duration::from_micros(500);
+pub(super) const BRIEF: Duration = Duration::from_millis(1);
 
 /// A kernel that the driver has, and that the next may follow.
 #[derive(Debug)]
