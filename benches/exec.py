@@ -41,11 +41,16 @@ def prepare(work: str) -> Pass:
     return step
 
 
-def measure(work: str, passes: int) -> Result:
+def measure(work: str, passes: int, kept: dict[str, Pass]) -> Result:
+    """`kept` has the work that was measured last, which needs only one pass to warm up again."""
+    if work in kept:
+        return time_passes(kept[work], 1, passes)
+    kept.clear()
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
-    return time_passes(prepare(work), WARM_UP, passes)
+    kept[work] = prepare(work)
+    return time_passes(kept[work], WARM_UP, passes)
 
 
 def report(case: str, ours: Result, native: Result, baseline_ms: float, target: float) -> bool:
@@ -68,16 +73,21 @@ def main() -> None:
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:
-        return serve(lambda asked: [measure(work, passes) for work, passes in asked])
+        kept: dict[str, Pass] = {}
+        return serve(lambda asked: [measure(*asked, kept)])
 
     command = [options.uvm, "exec"]
     plain, fitting = (Worker(prefix) for prefix in ([], [*command, "--"]))
     plain.wait_until_loaded()
     fitting.wait_until_loaded()
-    everything = [(work, 4 * options.passes) for work in WORKS]
-    native, right = dict(zip(WORKS, plain.run(everything), strict=True)), []
-    for work, ours in zip(WORKS, fitting.run(everything), strict=True):
+    native, right = {}, []
+    for work in WORKS:
+        # They take turns, because the host's speed changes by more than what is measured.
+        turns = [plain.ask((work, 3)) + fitting.ask((work, 3)) for _ in range(3 * options.passes)]
+        native[work], ours = (sum(rest, first) for first, *rest in zip(*turns, strict=True))
         right.append(report(f"all fits, {work}", ours, native[work], native[work].median_ms, 1.05))
+    plain.end()
+    fitting.end()
 
     def limited(work: str, share: float, moves: bool = True) -> Worker:
         size = int(native[work].peak_bytes * share)
@@ -85,7 +95,7 @@ def main() -> None:
         return Worker([*command, f"--device-memory={size}", "--"], settings)
 
     def run(worker: Worker, work: str) -> Result:
-        return worker.run([(work, options.passes)])[0]
+        return worker.run((work, options.passes))[0]
 
     halves = {work: limited(work, 0.5) for work in ("1 token", "2,048 tokens")}
     training = [limited("training step", 0.62, moves) for moves in (True, False)]

@@ -15,6 +15,9 @@ import transformers
 
 Pass = Callable[[], torch.Tensor]
 
+_ANSWER = "answer:"
+"""Tells a worker's own lines from what its libraries print."""
+
 
 @dataclasses.dataclass
 class Result:
@@ -27,6 +30,10 @@ class Result:
     @property
     def median_ms(self) -> float:
         return statistics.median(self.times_ms)
+
+    def __add__(self, later: "Result") -> "Result":
+        peak = max(self.peak_bytes, later.peak_bytes)
+        return Result(self.times_ms + later.times_ms, self.digests + later.digests, peak)
 
     def __str__(self) -> str:
         return f"{self.median_ms:7.1f} ms ({min(self.times_ms):.1f}-{max(self.times_ms):.1f})"
@@ -71,18 +78,36 @@ class Worker:
         )
 
     def wait_until_loaded(self) -> None:
-        assert self._process.stdout
-        self._process.stdout.readline()
+        self._hear()
+
+    def ask(self, request: object) -> list[Result]:
+        """Leaves the process running, for further requests."""
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return [Result(**result) for result in self._hear()]
 
     def run(self, request: object) -> list[Result]:
-        output, _ = self._process.communicate(json.dumps(request))
+        """Asks, and ends the process."""
+        results = self.ask(request)
+        self.end()
+        return results
+
+    def end(self) -> None:
+        self._process.communicate()
         if self._process.returncode:
-            sys.exit(f"{request} ended with status {self._process.returncode}")
-        return [Result(**result) for result in json.loads(output.splitlines()[-1])]
+            sys.exit(f"a worker ended with status {self._process.returncode}")
+
+    def _hear(self) -> Any:
+        assert self._process.stdout
+        for line in self._process.stdout:
+            if line.startswith(_ANSWER):
+                return json.loads(line.removeprefix(_ANSWER))
+        sys.exit(f"a worker ended early, with status {self._process.wait()}")
 
 
 def serve(measure: Callable[[Any], list[Result]]) -> None:
     """The other side of `Worker`."""
     _ = transformers.LlamaForCausalLM
-    print("loaded", flush=True)
-    print(json.dumps([dataclasses.asdict(result) for result in measure(json.load(sys.stdin))]))
+    print(_ANSWER, "null", flush=True)
+    for request in sys.stdin:
+        results = [dataclasses.asdict(result) for result in measure(json.loads(request))]
+        print(_ANSWER, json.dumps(results), flush=True)
