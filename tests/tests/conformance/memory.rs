@@ -2,6 +2,8 @@
 
 use std::{ptr, thread};
 
+use uvm_tests::eventually;
+
 use crate::gpu::*;
 
 /// Far from where Linux and the driver put mappings by themselves.
@@ -161,7 +163,11 @@ fn a_remap_under_a_running_kernel_is_fatal() {
     on_gpu(|gpu| {
         let (at, other) = (back(reserve(0, 1)), block(1));
         let running = gpu.poll(gpu.stream, at);
-        _ = [unmap(at, 1), map(at, 1, other), allow(at, 1, true)];
+        // The kernel misses a gap that falls within another process's turn on the GPU.
+        eventually(|| {
+            _ = [unmap(at, 1), map(at, 1, other), allow(at, 1, true)];
+            call!(cuStreamQuery(running.stream)) != NOT_READY
+        });
         check!(running.stop(), Err(ILLEGAL_ADDRESS));
     });
 }
