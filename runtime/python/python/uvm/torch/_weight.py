@@ -75,8 +75,9 @@ class Weight(torch.Tensor):
         """A norm scales by its own small weight, and dispatching that would double its time."""
         is_plain = type(self) is Weight and type(other) is torch.Tensor and not is_watched()
         if is_plain and (home := home_of(self)) is not None and home.is_at_hand():
+            # The pager has to hear of the stream, which need not be the module's.
             with torch._C._DisableTorchDispatch():
-                return torch.mul(self, other)
+                return home.pager.operate(home.step, (), torch.mul, self, other)
         return super().__mul__(other)
 
     @property
@@ -173,11 +174,11 @@ def for_reading(tensor: torch.Tensor) -> torch.Tensor:
 
 def is_watched() -> bool:
     """Whether anything but a weight needs to see this thread's operations, as autograd does."""
-    modes, transforms = (
-        torch._C._len_torch_dispatch_stack,
-        torch._C._are_functorch_transforms_active,
+    return (
+        torch.is_grad_enabled()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
     )
-    return torch.is_grad_enabled() or modes() > 0 or transforms()
 
 
 def adopt(tensor: torch.Tensor, data: torch.Tensor, home: Home) -> None:
