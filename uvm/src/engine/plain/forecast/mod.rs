@@ -270,10 +270,10 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
 
         let (mut arrivals, mut victims, mut brought) = (Vec::<Occupant<Id>>::new(), Vec::new(), 0);
         for arrival in absent {
-            if !missed.contains(&arrival.id) && (brought == 0 || brought >= batch.chunks) {
+            let is_early = !missed.contains(&arrival.id);
+            if is_early && (brought == 0 || brought >= batch.chunks) {
                 break;
             }
-            let is_early = !missed.contains(&arrival.id);
             if self.make_room(arrival, is_early, &mut room, &mut resident, &mut victims) {
                 (room, brought) = (room - arrival.chunks, brought + arrival.chunks);
                 arrivals.push(arrival);
@@ -333,11 +333,11 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         resident: &mut Vec<Occupant<Id>>,
         victims: &mut Vec<Id>,
     ) -> bool {
+        let needed = self.due(arrival.id);
         let pays = |victim: &&Occupant<Id>| {
             // Evicting a large extent for a small one costs more than the small one's copies.
             let price = PRICE * (victim.chunks as f32 / arrival.chunks as f32).max(1.0).sqrt();
-            let is_sooner = |due| Some(due) < self.due(arrival.id);
-            let can_wait = is_early && self.due(victim.id).is_some_and(is_sooner);
+            let can_wait = is_early && self.due(victim.id).is_some_and(|due| Some(due) < needed);
             !can_wait && self.of(arrival.id).lead(self.of(victim.id), self.periods) >= price
         };
         let (mut freed, mut count) = (0, 0);

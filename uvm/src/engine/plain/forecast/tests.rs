@@ -107,10 +107,10 @@ fn a_sparse_lookup_brings_nothing_even_if_there_is_room() {
 }
 
 /// What moves before the first of `launches`, which repeat. Each is a factor and the extents that it
-/// uses. `sizes` has each extent's chunks, and the card is full of the `resident` ones.
+/// uses. There are `extents` of one chunk, and the card is full of the `resident` ones.
 fn first_swap(
     launches: &[(usize, &[usize])],
-    sizes: &[usize],
+    extents: usize,
     resident: &[usize],
     batch: usize,
 ) -> Option<(Vec<usize>, Vec<usize>)> {
@@ -118,23 +118,22 @@ fn first_swap(
     for &(function, uses) in launches.iter().cycle().take(2 * launches.len() + 1) {
         forecast.note(Kind::new(function, [0; 6], 0), uses.iter().map(|&id| (id, Operand(0), 1.0)));
     }
-    let occupant = |(id, &chunks)| Occupant { id, chunks, resident: resident.contains(&id) };
-    let (occupants, batch) =
-        (sizes.iter().enumerate().map(occupant), Batch { chunks: batch, ..BATCH });
+    let occupant = |id| Occupant { id, chunks: 1, resident: resident.contains(&id) };
+    let (occupants, batch) = ((0..extents).map(occupant), Batch { chunks: batch, ..BATCH });
     let swap = forecast.plan(occupants, |kind, _| kind.function as f32, || 0, batch)?;
     Some((swap.arrivals, swap.victims))
 }
 
 #[test]
 fn a_slight_use_leaves_the_exchange_to_the_launch_that_needs_it() {
-    let swap = |later| first_swap(&[(READS_ONCE, &[0]), (later, &[0])], &[1, 1], &[1], 1);
+    let swap = |later| first_swap(&[(READS_ONCE, &[0]), (later, &[0])], 2, &[1], 1);
     assert_eq!((swap(4), swap(20)), (Some((vec![0], vec![1])), None));
 }
 
 #[test]
 fn what_comes_early_displaces_nothing_that_is_needed_before_it() {
     let launches: [(_, &[_]); _] = [(REUSES, &[0]), (REUSES, &[1]), (4 * REUSES, &[2])];
-    assert_eq!(first_swap(&launches, &[1; 4], &[1, 3], 2), Some((vec![0], vec![3])));
+    assert_eq!(first_swap(&launches, 4, &[1, 3], 2), Some((vec![0], vec![3])));
 }
 
 #[test]
