@@ -5,18 +5,21 @@
 //! context that has queued work is idle.
 
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
 use std::{iter, ptr};
 
+use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender};
 use parking_lot::{Mutex, RwLock};
 use uvm_runtime::internal::cuda::{Context, sys as cu};
+use uvm_runtime::internal::gang::spin_until;
 use uvm_runtime::internal::spawn;
 
 use crate::driver::Status;
 
 /// How long to wait for the GPU. Its work may be waiting for the thread that closes the gate.
 const PATIENCE: Duration = Duration::from_secs(2);
+/// How long to poll before that. The GPU is idle from then on, and a core is slow to wake.
+const POLLING: Duration = Duration::from_millis(20);
 
 static GATE: RwLock<()> = RwLock::new(());
 static FROZEN: AtomicBool = AtomicBool::new(false);
@@ -122,7 +125,7 @@ struct Drainer {
 
 impl Drainer {
     fn start(primary: &'static Context) -> Option<Self> {
-        let ((requests, asked), (answer, answers)) = (mpsc::channel(), mpsc::channel());
+        let ((requests, asked), (answer, answers)) = (channel::unbounded(), channel::unbounded());
         let serve = move || asked.iter().for_each(|()| _ = answer.send(drain(primary).is_ok()));
         spawn("uvm-drain", serve).ok().map(|_| Self { requests, answers, late: false })
     }
@@ -135,6 +138,7 @@ impl Drainer {
     /// Says whether the GPU has become idle.
     fn drain(&mut self) -> bool {
         _ = self.requests.send(());
+        spin_until(POLLING, || !self.answers.is_empty());
         let answer = self.answers.recv_timeout(PATIENCE);
         self.late = answer == Err(RecvTimeoutError::Timeout);
         answer == Ok(true)

@@ -1,7 +1,9 @@
 //! Moving extents between the card and the host, while the GPU is idle.
 //!
 //! The copies go through the blocks' aliases, so the program's addresses are remapped while they
-//! run. Any kernel may have written a victim, so all of it is copied back, or else compared with a
+//! run. That takes about as long as they do, so a copy that can start never waits for a remap.
+//!
+//! Any kernel may have written a victim, so all of it is copied back, or else compared with a
 //! snapshot. An extent's old block keeps its bytes until the copy is known to be complete, so a
 //! failure can be undone.
 //!
@@ -19,7 +21,6 @@ use super::table::{Extent, ExtentId, Table};
 use crate::cuda::{Context, Marker, Stream, sys as cu};
 use crate::device::cuda::blocks::{Addresses, Block};
 use crate::journal::Journal;
-use crate::sys::thread::die;
 use crate::trace::record::Cause;
 use crate::{Access, CHUNK_SIZE, Chunk, ErrorKind, Location, Result, Span};
 
@@ -107,10 +108,19 @@ struct Exchange<'a> {
     table: &'a mut Table,
     supply: &'a mut Supply,
     snapshots: &'a Snapshots,
-    /// The victims whose copies have been queued, each with the marker behind its copy.
-    leaving: VecDeque<(ExtentId, Marker)>,
+    leaving: VecDeque<Leaving>,
     left: Vec<ExtentId>,
     arriving: Vec<ExtentId>,
+    /// The extents that have changed sides, and are not mapped yet.
+    hidden: VecDeque<ExtentId>,
+}
+
+/// A victim whose copy has been queued.
+struct Leaving {
+    id: ExtentId,
+    /// Its old block, which has its bytes until `copied` is reached.
+    block: Backing,
+    copied: Marker,
 }
 
 impl Engines {
@@ -161,14 +171,14 @@ impl Engines {
         }
         // Those that are only compared are soon done, and should not queue behind the others.
         victims.sort_by_key(|&id| snapshots.of(id).is_none());
-        let (started, (leaving, left, arriving)) = (Instant::now(), Default::default());
+        let (started, (leaving, left, arriving, hidden)) = (Instant::now(), Default::default());
         let mut exchange =
-            Exchange { engines: self, table, supply, snapshots, leaving, left, arriving };
+            Exchange { engines: self, table, supply, snapshots, leaving, left, arriving, hidden };
         let outcome = exchange.run(&arrivals, &victims);
-        let outcome = outcome.and(self.outbound.synchronize(DOING)).and(exchange.land());
+        let outcome = outcome.and(exchange.land());
 
         let Exchange { left, arriving, .. } = exchange;
-        arrivals.iter().for_each(|&id| table.extent(id).show());
+        arrivals.iter().chain(&victims).for_each(|&id| table.extent(id).show());
         match outcome {
             // SAFETY: the caller keeps the GPU idle, and the copies are over.
             Ok(()) => unsafe {
@@ -214,32 +224,48 @@ impl Exchange<'_> {
         self.hide(arrivals);
         for &arrival in arrivals {
             let chunks = self.table.extent(arrival).chunks();
-            while self.is_better_after_eviction(chunks) && self.finish_eviction()? {}
+            while self.is_better_after_eviction(chunks) && self.advance()? {}
             self.start_arrival(arrival)?;
         }
-        while self.finish_eviction()? {}
+        while self.advance()? {}
         Ok(())
     }
 
-    /// Unmaps the `arrivals` that are sure of a victim's block. Beside their copies that would take
-    /// three times as long, and the link would wait for it.
+    /// Unmaps the `arrivals` that are sure of room. Beside their copies that would take three times
+    /// as long.
     fn hide(&mut self, arrivals: &[ExtentId]) {
-        let mut sizes: Vec<_> =
-            self.leaving.iter().map(|&(id, _)| self.table.extent(id).chunks()).collect();
+        let coming: usize = self.leaving.iter().map(|victim| victim.block.chunks()).sum();
+        let mut room = coming + self.supply.spare_chunks();
         for &id in arrivals {
             let extent = self.table.extent(id);
-            if let Some(index) = sizes.iter().position(|&size| size == extent.chunks()) {
-                sizes.swap_remove(index);
-                extent.hide();
-            }
+            let Some(rest) = room.checked_sub(extent.chunks()) else { break };
+            extent.hide();
+            room = rest;
         }
     }
 
     /// Whether an arrival of `chunks` lacks room, or may get a block of its size from a victim.
     fn is_better_after_eviction(&self, chunks: usize) -> bool {
-        let next = self.leaving.front().and_then(|&(id, _)| self.table.get(id));
-        self.supply.room() < chunks
-            || !self.supply.has_spare(chunks) && next.is_some_and(|it| it.chunks() >= chunks)
+        let next = self.leaving.front().map(|victim| victim.block.chunks());
+        self.supply.room() < chunks || !self.supply.has_spare(chunks) && next >= Some(chunks)
+    }
+
+    /// Frees the block of the next victim or, rather than wait for that, maps one extent. Returns
+    /// false if neither is left to do.
+    fn advance(&mut self) -> Result<bool> {
+        match self.leaving.front() {
+            Some(victim) if self.hidden.is_empty() || victim.copied.is_reached() => {
+                victim.copied.wait(DOING)?;
+                let Leaving { id, block, .. } = self.leaving.pop_front().expect("it has a front");
+                self.supply.keep(block);
+                self.left.push(id);
+            }
+            _ => match self.hidden.pop_front() {
+                Some(id) => self.table.extent(id).try_show()?,
+                None => return Ok(false),
+            },
+        }
+        Ok(true)
     }
 
     /// A victim for which the host has no room stays.
@@ -263,47 +289,36 @@ impl Exchange<'_> {
         let departure = Departure { to, from, bytes, speed, snapshot };
         // SAFETY: the GPU is idle, and all three blocks are kept until the copy is over.
         unsafe { paced_copy(context, outbound.raw(), departure) }?;
-        self.leaving.push_back((id, outbound.mark()?));
+        let copied = outbound.mark()?;
+        let block = self.table.rebind(id, None).expect("a victim is resident");
+        self.leaving.push_back(Leaving { id, block, copied });
+        self.hidden.push_back(id);
         Ok(())
     }
 
-    /// Frees the block of the next victim. Returns false if there is none.
-    fn finish_eviction(&mut self) -> Result<bool> {
-        let Some((id, marker)) = self.leaving.pop_front() else { return Ok(false) };
-        let mut block = None;
-        self.table.rebind(id, &mut block)?;
-        if let Err(error) = marker.wait(DOING) {
-            self.undo(id, block);
-            return Err(error);
-        }
-        block.into_iter().for_each(|block| self.supply.keep(block));
-        self.left.push(id);
-        Ok(true)
-    }
-
     fn start_arrival(&mut self, id: ExtentId) -> Result<()> {
-        let (extent, stream) = (self.table.extent(id), &self.engines.inbound);
+        let extent = self.table.extent(id);
         let chunks = extent.chunks();
         let Some(mut block) = self.supply.on_card(chunks)? else { return Ok(()) };
         let from = extent.home.as_mut().expect("an absent extent has a home").alias()?;
         // SAFETY: the GPU is idle, and both blocks are kept until the copy is over.
         unsafe { self.engines.fetch(block.alias()?, from, chunks) }?;
-        let mut block = Some(block);
-        self.table.rebind(id, &mut block).inspect_err(|_| _ = stream.synchronize(DOING))?;
+        self.table.rebind(id, Some(block));
         self.arriving.push(id);
+        self.hidden.push_back(id);
         Ok(())
     }
 
-    /// Waits for the arrivals. If their copies have failed, they go back to their homes.
+    /// Waits for the copies. An extent whose copy may have failed goes back to where it was.
     fn land(&mut self) -> Result<()> {
-        self.engines.inbound.synchronize(DOING).inspect_err(|_| {
-            std::mem::take(&mut self.arriving).into_iter().for_each(|id| self.undo(id, None));
-        })
-    }
-
-    fn undo(&mut self, id: ExtentId, mut block: Option<Backing>) {
-        if let Err(error) = self.table.rebind(id, &mut block) {
-            die(format_args!("cannot put GPU memory back after a failed copy: {error}"));
+        let Engines { inbound, outbound, .. } = self.engines;
+        let (sent, fetched) = (outbound.synchronize(DOING), inbound.synchronize(DOING));
+        for Leaving { id, block, .. } in self.leaving.drain(..) {
+            self.table.rebind(id, Some(block));
         }
+        if fetched.is_err() {
+            self.arriving.drain(..).for_each(|id| drop(self.table.rebind(id, None)));
+        }
+        sent.and(fetched)
     }
 }

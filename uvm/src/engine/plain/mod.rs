@@ -280,7 +280,8 @@ impl Plain {
         let chunks = share.max(self.capacity / SMALLEST_BATCHES);
         // The last arrival goes past the end of the batch.
         snapshots.expect(chunks + largest_extent(self.capacity).div_ceil(2));
-        let batch = Batch { chunks, keeps_free: snapshots.demand() };
+        let batch =
+            Batch { chunks, keeps_free: snapshots.demand(), is_two_way: !snapshots.are_wanted() };
         let factor = |kind, operand| costs.factor(kind, operand);
         forecast.plan(occupants, factor, || supply.room(), batch).map(Plan)
     }

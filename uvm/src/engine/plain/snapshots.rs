@@ -57,6 +57,11 @@ impl Snapshots {
         if self.worth.is_wanted && self.block.is_none() { self.chunks } else { 0 }
     }
 
+    /// Whether most victims are only compared, and so leave their blocks at once.
+    pub(super) fn are_wanted(&self) -> bool {
+        self.worth.is_wanted
+    }
+
     /// Gives their room back, until exchanges show again that they would pay. Says if they had any.
     pub(super) fn release(&mut self) -> bool {
         self.worth.is_wanted = false;

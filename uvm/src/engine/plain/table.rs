@@ -74,7 +74,8 @@ impl Extent {
             .unwrap_or_else(|error| die(format_args!("cannot remap GPU memory: {error}")));
     }
 
-    fn try_show(&mut self) -> Result<()> {
+    /// The same, where it can be tried again.
+    pub(super) fn try_show(&mut self) -> Result<()> {
         let backing = self.block.as_ref().or(self.home.as_ref()).expect("it has one of them");
         let mut hidden = self.views.iter_mut().filter(|(_, view)| view.is_none());
         hidden.try_for_each(|(&start, view)| backing.map(start).map(|new| *view = Some(new)))
@@ -268,22 +269,16 @@ impl Table {
         others.filter(|(_, it)| it.is_resident()).filter_map(|(_, it)| it.home.take())
     }
 
-    /// Swaps the extent's block on the card with `block`, either of which may be none. It copies
-    /// nothing. If the extent cannot be remapped, both stay as they were.
-    pub(super) fn rebind(&mut self, id: ExtentId, block: &mut Option<Backing>) -> Result<()> {
+    /// Gives the extent another `block` on the card, or none, and returns the one that it had. It
+    /// copies nothing, and leaves the extent [hidden](Extent::hide).
+    pub(super) fn rebind(&mut self, id: ExtentId, block: Option<Backing>) -> Option<Backing> {
         let extent = self.extent(id);
         extent.hide();
-        mem::swap(&mut extent.block, block);
-        if let Err(error) = extent.try_show() {
-            extent.hide();
-            mem::swap(&mut extent.block, block);
-            extent.show();
-            return Err(error);
-        }
-        let [was_absent, is_absent] = [block.is_none(), !extent.is_resident()].map(usize::from);
+        let old = mem::replace(&mut extent.block, block);
+        let [was_absent, is_absent] = [old.is_none(), !extent.is_resident()].map(usize::from);
         let chunks = extent.chunks();
         self.absent = self.absent + is_absent * chunks - was_absent * chunks;
-        Ok(())
+        old
     }
 
     /// What a launch with `words` among its arguments may use.

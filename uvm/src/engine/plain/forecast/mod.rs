@@ -57,6 +57,8 @@ pub(super) struct Batch {
     pub(super) chunks: usize,
     /// The room that it makes besides, if that is worth evictions.
     pub(super) keeps_free: usize,
+    /// Whether its victims have to cross the link too.
+    pub(super) is_two_way: bool,
 }
 
 /// The extents that come and those that go, each in the order that they should.
@@ -280,7 +282,8 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
             }
         }
         // With room left for one arrival, the next exchange can use both directions from its start.
-        let largest = arrivals.iter().map(|it| it.chunks).max().filter(|_| arrivals.len() > 1);
+        let needs_spare = batch.is_two_way && arrivals.len() > 1;
+        let largest = arrivals.iter().map(|it| it.chunks).max().filter(|_| needs_spare);
         let spare =
             Occupant { chunks: largest.unwrap_or(0) + batch.keeps_free, ..*arrivals.last()? };
         if !victims.is_empty() && spare.chunks > 0 {

@@ -4,7 +4,7 @@ use super::*;
 
 const READS_ONCE: usize = 1;
 const REUSES: usize = 8;
-const BATCH: Batch = Batch { chunks: 5, keeps_free: 0 };
+const BATCH: Batch = Batch { chunks: 5, keeps_free: 0, is_two_way: true };
 
 /// A card with extents of one chunk. A launch's function is its factor.
 struct Card {
