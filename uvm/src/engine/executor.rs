@@ -313,8 +313,8 @@ impl<'a> Execution<'a> {
                 };
                 Outcome::Changed(change, made)
             }
-            Action::Rank { device, incoming, count } => {
-                Outcome::Ranked(advisers.victims(device, incoming, count))
+            Action::Rank { device, lent, incoming, count } => {
+                Outcome::Ranked(advisers.victims(device, &lent, incoming, count))
             }
             Action::Copy(moves) => {
                 self.executor.tidy();

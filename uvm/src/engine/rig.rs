@@ -18,7 +18,7 @@ use crate::device::{
 };
 use crate::gang::Priority;
 use crate::pages::{Fault, PageTable, Placed, Refusal, Shared};
-use crate::policy::{Advisers, EvictionPolicy, Fifo, Sequential};
+use crate::policy::{Advisers, Fifo, Ranker, Sequential};
 use crate::space::SliceGuard;
 use crate::sync::{self, Mutex};
 use crate::sys::Errno;
@@ -154,7 +154,7 @@ impl Rig {
             .map(|extent| DeviceTables::new(Ledger::new(CAPACITY, extent), false));
         let mut tables = Tables::new(devices.into(), Some(GPU), Default::default());
         tables.allocations.insert(chunk(0), (Span::new(chunk(0), CHUNKS), false));
-        let policies = [(); 2].map(|()| Box::new(Fifo::default()) as Box<dyn EvictionPolicy>);
+        let policies = [(); 2].map(|()| Box::new(Fifo::default()) as Box<dyn Ranker>);
         let advisers = Advisers::new(policies.into(), Box::new(Sequential::default()));
         let bell = crossbeam::channel::bounded(1).0;
         Self {

@@ -15,9 +15,7 @@ use crate::device::lanes::Lanes;
 use crate::device::{Hardware, Place, capacity_in_chunks, cuda};
 use crate::gang::Gang;
 use crate::journal::Journal;
-use crate::policy::{
-    Adaptive, Advisers, EvictionPolicy, Fifo, Isolated, ReadAheadPolicy, Sequential,
-};
+use crate::policy::{Adaptive, Advisers, Fifo, Isolated, Ranker, ReadAheadPolicy, Sequential};
 use crate::space::Space;
 use crate::trace::Tracer;
 use crate::{
@@ -113,7 +111,7 @@ fn advisers(
     devices: &[DeviceInfo],
     failures: &Arc<AtomicU64>,
 ) -> Result<Advisers> {
-    let eviction = |device: &DeviceInfo| -> Result<Box<dyn EvictionPolicy>> {
+    let eviction = |device: &DeviceInfo| -> Result<Box<dyn Ranker>> {
         let capacity = device.capacity / CHUNK_SIZE;
         let faulting = if device.kind == DeviceKind::Threads { device.workers } else { 0 };
         Ok(match (&config.custom_eviction, config.eviction) {

@@ -8,10 +8,11 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, VecDeque};
 
+use rangemap::RangeSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::contest::{Contest, Outlook};
-use super::{EvictionPolicy, Fifo};
+use super::{EvictionPolicy, Fifo, Ranker};
 use crate::{Chunk, Span};
 
 /// How many pools' worth of evictions are remembered.
@@ -232,16 +233,28 @@ impl EvictionPolicy for Adaptive {
     }
 
     fn victims(&mut self, incoming: Chunk, count: usize) -> Vec<Chunk> {
+        self.victims_besides(&RangeSet::new(), incoming, count)
+    }
+}
+
+impl Ranker for Adaptive {
+    fn victims_besides(
+        &mut self,
+        lent: &RangeSet<Chunk>,
+        incoming: Chunk,
+        count: usize,
+    ) -> Vec<Chunk> {
         self.renew_named();
+        let is_free = |chunk: &Chunk| !lent.contains(chunk);
         if self.usual.is_none() {
-            return self.residents.victims(incoming, count);
+            return self.residents.oldest_first().filter(is_free).take(count).collect();
         }
         let [from_below, from_above] =
             [incoming.before(1), incoming.after(1)].map(|chunk| self.is_recent(chunk));
         self.is_descending = !from_below && (from_above || self.is_descending);
 
         let (mut rankings, mut seen) =
-            (RULES.map(|it| self.ranking(it, incoming)), FxHashSet::default());
+            (RULES.map(|it| self.ranking(it, incoming).filter(is_free)), FxHashSet::default());
         let choose = |rule: usize| Some((rankings[rule].find(|&chunk| seen.insert(chunk))?, rule));
         let chosen: Vec<_> =
             self.contest.turns(self.outlook()).map_while(choose).take(count).collect();

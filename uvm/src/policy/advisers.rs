@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
+use rangemap::RangeSet;
 
 use super::{EvictionPolicy, Miss, ReadAheadPolicy};
 use crate::{Chunk, Location, Span};
@@ -18,6 +19,19 @@ pub(crate) enum News {
     Used(Span),
 }
 
+/// An eviction policy, as the engine asks it.
+pub(crate) trait Ranker: EvictionPolicy {
+    /// As [`victims`](EvictionPolicy::victims), but it need not rank the chunks that are `lent`.
+    fn victims_besides(
+        &mut self,
+        _lent: &RangeSet<Chunk>,
+        incoming: Chunk,
+        count: usize,
+    ) -> Vec<Chunk> {
+        self.victims(incoming, count)
+    }
+}
+
 pub(crate) struct Advisers {
     /// One for each device.
     eviction: Vec<Adviser>,
@@ -25,13 +39,13 @@ pub(crate) struct Advisers {
 }
 
 struct Adviser {
-    policy: Mutex<Box<dyn EvictionPolicy>>,
+    policy: Mutex<Box<dyn Ranker>>,
     mail: Mutex<VecDeque<News>>,
 }
 
 impl Advisers {
     pub(crate) fn new(
-        eviction: Vec<Box<dyn EvictionPolicy>>,
+        eviction: Vec<Box<dyn Ranker>>,
         read_ahead: Box<dyn ReadAheadPolicy>,
     ) -> Self {
         let adviser = |policy| Adviser { policy: Mutex::new(policy), mail: Mutex::default() };
@@ -59,10 +73,16 @@ impl Advisers {
         }
     }
 
-    pub(crate) fn victims(&self, device: Location, incoming: Chunk, count: usize) -> Vec<Chunk> {
+    pub(crate) fn victims(
+        &self,
+        device: Location,
+        lent: &RangeSet<Chunk>,
+        incoming: Chunk,
+        count: usize,
+    ) -> Vec<Chunk> {
         let mut policy = self.of(device).policy.lock();
         self.of(device).deliver(&mut **policy);
-        policy.victims(incoming, count)
+        policy.victims_besides(lent, incoming, count)
     }
 
     /// The policy's window for `miss`, cut down to what is allowed and stretched to include the miss.
@@ -78,7 +98,7 @@ impl Advisers {
 }
 
 impl Adviser {
-    fn deliver(&self, policy: &mut dyn EvictionPolicy) {
+    fn deliver(&self, policy: &mut dyn Ranker) {
         let mail = std::mem::take(&mut *self.mail.lock());
         for news in mail {
             match news {

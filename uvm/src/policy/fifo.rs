@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::EvictionPolicy;
+use super::{EvictionPolicy, Ranker};
 use crate::Chunk;
 
 /// The resident chunks, in order of arrival and of address.
@@ -35,6 +35,8 @@ impl Fifo {
         self.arrival(chunk).map(|arrival| self.clock - arrival)
     }
 }
+
+impl Ranker for Fifo {}
 
 impl EvictionPolicy for Fifo {
     fn arrived(&mut self, chunk: Chunk) {

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crossbeam::channel::{self, Receiver, RecvTimeoutError, Sender, TryRecvError};
 
-use super::{EvictionPolicy, Miss, ReadAheadPolicy};
+use super::{EvictionPolicy, Miss, Ranker, ReadAheadPolicy};
 use crate::sys::spawn::spawn;
 use crate::{Chunk, Result, Span};
 
@@ -73,6 +73,8 @@ impl<P: ?Sized + Send + 'static> Isolated<P> {
         answer.ok()
     }
 }
+
+impl Ranker for Isolated<dyn EvictionPolicy> {}
 
 impl EvictionPolicy for Isolated<dyn EvictionPolicy> {
     fn arrived(&mut self, chunk: Chunk) {

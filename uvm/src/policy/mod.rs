@@ -14,7 +14,7 @@ mod thrash;
 mod turns;
 
 pub(crate) use adaptive::Adaptive;
-pub(crate) use advisers::{Advisers, News};
+pub(crate) use advisers::{Advisers, News, Ranker};
 pub(crate) use fifo::Fifo;
 pub(crate) use isolated::Isolated;
 pub(crate) use sequential::Sequential;

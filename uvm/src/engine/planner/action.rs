@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use rangemap::RangeSet;
+
 use super::Change;
 use crate::device::Frame;
 use crate::pages::{Placed, Refusal};
@@ -24,9 +26,10 @@ pub(crate) enum Action {
     /// Let the GPU reach these exposed frames, whose chunks are consecutive and in one extent.
     Anchor(Location, Vec<Placed>),
     Change(Change),
-    /// Ask a device's policy for `count` victims.
+    /// Ask a device's policy for `count` victims. The chunks that are `lent` cannot go.
     Rank {
         device: Location,
+        lent: RangeSet<Chunk>,
         incoming: Chunk,
         count: usize,
     },

@@ -77,7 +77,13 @@ impl Job {
         let Some(Choice { victims, contended, runners_up }) = self.find(tables, device, shortage)
         else {
             self.ranking.0 = (self.ranking.0 * 4).max(shortage + SPARE);
-            return Some(Action::Rank { device, incoming: homeless[0], count: self.ranking.0 });
+            let lent = tables.reservations.kept_resident(device);
+            return Some(Action::Rank {
+                device,
+                lent,
+                incoming: homeless[0],
+                count: self.ranking.0,
+            });
         };
         self.runners_up = runners_up;
         match self.cause {

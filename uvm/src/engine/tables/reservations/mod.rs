@@ -97,6 +97,12 @@ impl Reservations {
         self.lent.to(device).is_some_and(|portion| portion.resident.overlaps([extents]))
     }
 
+    /// All that loans to `device` have resident.
+    pub(crate) fn kept_resident(&self, device: Location) -> RangeSet<Chunk> {
+        let spans = self.lent.to(device).into_iter().flat_map(|portion| portion.resident.spans());
+        spans.map(Span::range).collect()
+    }
+
     /// Whether a loan to `device` reaches any of `extents` in place.
     pub(crate) fn reaches_in_place(&self, device: Location, extents: Span) -> bool {
         self.lent.to(device).is_some_and(|portion| portion.in_place.overlaps([extents]))
