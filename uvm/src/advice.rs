@@ -165,6 +165,11 @@ impl Hints {
         advised && !self.read_mostly && toucher != place
     }
 
+    /// Whether [that](Self::leaves_in_place) can be so for anyone.
+    pub(crate) fn may_leave_in_place(self) -> bool {
+        self.preferred.is_some() || self.accessed_by != Locations::default()
+    }
+
     fn common(self, other: Self) -> Self {
         Self {
             read_mostly: self.read_mostly && other.read_mostly,

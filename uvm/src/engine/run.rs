@@ -54,11 +54,16 @@ pub(super) fn prepare(executor: &Executor, device: Location, arguments: &[Span],
     executor.allow_head_start();
     let is_ready = executor.settled(|tables| {
         announce(tables, device, arguments);
-        legs(tables, device, arguments, narrow).iter().all(Leg::is_done)
+        let mut to_park = to_park(tables, device, arguments, narrow);
+        to_park.next().or_else(|| to_map(tables, device, arguments).next()).is_none()
     });
+    let legs = |tables: &mut Tables| {
+        let park = Leg::new(Aim::Park, to_park(tables, device, arguments, narrow));
+        vec![park, Leg::new(Aim::Map(device), to_map(tables, device, arguments))]
+    };
     match is_ready {
         true => executor.advisers.deliver(),
-        false => _ = executor.run(Cause::Upkeep, |t| legs(t, device, arguments, narrow).into()),
+        false => _ = executor.run(Cause::Upkeep, legs),
     }
 }
 
@@ -72,19 +77,26 @@ fn announce(tables: &mut Tables, device: Location, arguments: &[Span]) {
     }
 }
 
-fn legs(tables: &Tables, device: Location, arguments: &[Span], narrow: bool) -> [Leg; 2] {
-    let foreign = |copies: Residency| copies.contains(Location::Host) && !copies.contains(device);
+fn to_park(
+    tables: &Tables,
+    device: Location,
+    arguments: &[Span],
+    narrow: bool,
+) -> impl Iterator<Item = Chunk> {
+    let foreign =
+        move |copies: Residency| copies.contains(Location::Host) && !copies.contains(device);
     let covered = if narrow { arguments } else { &[Span::EVERYTHING] };
-    let on_host = covered.iter().flat_map(|&span| tables.chunks.mapped(span, foreign));
+    let on_host = covered.iter().flat_map(move |&span| tables.chunks.mapped(span, foreign));
     let unadvised =
-        |&chunk: &Chunk| !tables.hints.get(chunk).leaves_in_place(device, Location::Host);
+        move |&chunk: &Chunk| !tables.hints.get(chunk).leaves_in_place(device, Location::Host);
+    on_host.filter(unadvised).chain(of_idle_devices(tables))
+}
+
+fn to_map(tables: &Tables, device: Location, arguments: &[Span]) -> impl Iterator<Item = Chunk> {
     let named = arguments.iter().flat_map(|&span| tables.chunks.within(span));
     let parked =
-        named.filter(|(_, state)| state.mapping.is_none() && state.frame(device).is_some());
-    [
-        Leg::new(Aim::Park, on_host.filter(unadvised).chain(of_idle_devices(tables))),
-        Leg::new(Aim::Map(device), parked.map(|(chunk, _)| chunk)),
-    ]
+        named.filter(move |(_, state)| state.mapping.is_none() && state.frame(device).is_some());
+    parked.map(|(chunk, _)| chunk)
 }
 
 /// Parks the chunks that have copies only on devices which are not running.

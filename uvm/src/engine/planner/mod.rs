@@ -30,7 +30,7 @@ pub(super) use self::extents::{Change, ChangeKind};
 use self::leg::Turn;
 pub(super) use self::leg::{Aim, Cause, Leg, frames_needed, most_frames_needed};
 pub(super) use self::placement::{Application, draft};
-use super::tables::{Goal, Mapping, Step, Tables};
+use super::tables::{ChunkState, Goal, Mapping, Step, Tables};
 use crate::device::{Frame, Pace};
 use crate::pages::{Placed, Refusal};
 use crate::{Access, Chunk, Error, Location, Result, Span};
@@ -212,16 +212,18 @@ impl Job {
     /// Takes the steps that only change the tables. The chunk stays busy if there are others.
     fn resume(&mut self, tables: &mut Tables, chunk: Chunk, goal: Goal) -> Option<Step> {
         let evicted = matches!(goal, Goal::Evicted(_));
-        let mut step = tables.chunks.get(chunk).step(goal);
-        while let Some((Step::Free, location)) = step {
-            tables.free(chunk, location, evicted, true);
-            step = tables.chunks.get(chunk).step(goal);
-        }
-        let was_mapped = tables.chunks.update(chunk, |state| {
+        let take_step = |state: &mut ChunkState| {
+            let step = state.step(goal);
             state.busy = step.is_some();
             state.evicted |= evicted && step.is_none();
-            state.mapping.is_some()
-        });
+            (step, state.mapping.is_some())
+        };
+        let (step, was_mapped) = loop {
+            match tables.chunks.update(chunk, take_step) {
+                (Some((Step::Free, location)), _) => tables.free(chunk, location, evicted, true),
+                next => break next,
+            }
+        };
         self.tasks.extend(step.map(|(step, location)| Task {
             chunk,
             goal,
@@ -246,7 +248,8 @@ impl Job {
             self.flying.push_back(std::mem::take(&mut self.tasks));
             return Some(Action::Copy(moves));
         };
-        self.paging = self.tasks.extract_if(.., |task| task.step == step).collect();
+        self.paging = std::mem::take(&mut self.tasks);
+        self.tasks.extend(self.paging.extract_if(.., |task| task.step != step));
         if let (Step::Anchor, Some(gpu)) = (step, tables.gpu) {
             // One call pins one run of chunks, and is undone whole, so it keeps to one extent.
             self.paging.sort_unstable_by_key(|task| task.chunk);
@@ -353,16 +356,19 @@ impl Job {
     fn paged(&mut self, tables: &mut Tables, task: Task, refusal: Option<Refusal>) {
         let Task { chunk, goal, step, location, .. } = task;
         let abandoned = refusal.is_some() && goal == Goal::Erased;
-        tables.chunks.update(chunk, |state| match (step, refusal.is_none() || abandoned) {
+        match (step, refusal.is_none() || abandoned) {
             (Step::Park, true) | (Step::Map | Step::Share, false) => {
-                (state.mapping, state.reserved) = (None, false)
+                tables.chunks.update(chunk, |state| (state.mapping, state.reserved) = (None, false))
             }
-            (Step::Expose, false) if !task.was_mapped => state.mapping = None,
+            (Step::Expose, false) if !task.was_mapped => {
+                tables.chunks.update(chunk, |state| state.mapping = None)
+            }
             (Step::Unprotect, _) => {
-                state.mapping = Some(Mapping { location, access: Access::Write })
+                let mapping = Some(Mapping { location, access: Access::Write });
+                tables.chunks.update(chunk, |state| state.mapping = mapping)
             }
             _ => {}
-        });
+        }
         if abandoned {
             tables.free(chunk, location, false, false);
         }

@@ -12,7 +12,7 @@ use crate::{Access, Chunk, Location, Residency, Span};
 #[derive(Debug, Default)]
 pub(crate) struct ChunkTable {
     /// Untouched chunks are left out, so that allocating terabytes costs nothing.
-    states: FxHashMap<Chunk, ChunkState>,
+    states: FxHashMap<Chunk, (ChunkState, Entry)>,
     /// The keys of `states`, in order.
     touched: BTreeSet<Chunk>,
     /// The mapped chunks that a run may park, grouped by where they have copies.
@@ -27,23 +27,35 @@ pub(crate) struct ChunkTable {
 }
 
 /// What the indexes record about one chunk.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Entry {
     untouched: bool,
-    mapped: Option<Residency>,
+    is_mapped: bool,
     ready: [bool; 3],
     residency: Residency,
 }
 
 impl Entry {
+    const UNTOUCHED: Self = Self {
+        untouched: true,
+        is_mapped: false,
+        ready: [false; 3],
+        residency: Residency::NOWHERE,
+    };
+
     fn of(state: &ChunkState, gpu: Option<Location>) -> Self {
         let access = gpu.and_then(|gpu| state.ready_for(gpu));
         Self {
             untouched: state.is_untouched(),
-            mapped: state.mapping.filter(|_| !state.reserved).map(|_| state.residency()),
+            is_mapped: state.mapping.is_some() && !state.reserved,
             ready: [access.is_some(), access == Some(Access::Write), state.is_ready_in_place()],
             residency: state.residency(),
         }
+    }
+
+    /// Its group among the mapped chunks.
+    fn mapped(self) -> Option<Residency> {
+        self.is_mapped.then_some(self.residency)
     }
 }
 
@@ -53,7 +65,7 @@ impl ChunkTable {
     }
 
     pub(crate) fn get(&self, chunk: Chunk) -> &ChunkState {
-        self.states.get(&chunk).unwrap_or(&ChunkState::UNTOUCHED)
+        self.states.get(&chunk).map_or(&ChunkState::UNTOUCHED, |(state, _)| state)
     }
 
     /// The chunks of `span` that are not untouched, in order.
@@ -97,16 +109,18 @@ impl ChunkTable {
         chunk: Chunk,
         change: impl FnOnce(&mut ChunkState) -> R,
     ) -> R {
-        let state = self.states.entry(chunk).or_insert(ChunkState::UNTOUCHED);
-        let (before, was_busy, was_wanted) = (Entry::of(state, self.gpu), state.busy, state.wanted);
+        let untouched = || (ChunkState::UNTOUCHED, Entry::UNTOUCHED);
+        let (state, indexed) = self.states.entry(chunk).or_insert_with(untouched);
+        let (was_busy, was_wanted) = (state.busy, state.wanted);
         let result = change(state);
         self.releases += u64::from((was_busy && !state.busy) || state.wanted < was_wanted);
         let after = Entry::of(state, self.gpu);
+        if after != *indexed {
+            let before = std::mem::replace(indexed, after);
+            self.reindex(chunk, before, after);
+        }
         if after.untouched {
             self.states.remove(&chunk);
-        }
-        if before != after {
-            self.reindex(chunk, before, after);
         }
         result
     }
@@ -117,9 +131,9 @@ impl ChunkTable {
             (false, true) => _ = self.touched.remove(&chunk),
             _ => {}
         }
-        if before.mapped != after.mapped {
-            before.mapped.map(|group| self.mapped.entry(group).or_default().remove(&chunk));
-            after.mapped.map(|group| self.mapped.entry(group).or_default().insert(chunk));
+        if before.mapped() != after.mapped() {
+            before.mapped().map(|group| self.mapped.entry(group).or_default().remove(&chunk));
+            after.mapped().map(|group| self.mapped.entry(group).or_default().insert(chunk));
         }
         for (index, ready) in self.ready.iter_mut().enumerate() {
             match (before.ready[index], after.ready[index]) {

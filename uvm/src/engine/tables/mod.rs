@@ -177,7 +177,7 @@ impl Tables {
 
     /// The other location at which advice has `side` use `chunk`.
     pub(super) fn advised_place(&self, chunk: Chunk, side: Location) -> Option<Location> {
-        let hints = self.hints.get(chunk);
+        let hints = Some(self.hints.get(chunk)).filter(|hints| hints.may_leave_in_place())?;
         let birthplace = hints.preferred().filter(|&place| place == Location::Host);
         let place = self.chunks.get(chunk).residency().locations().next().or(birthplace)?;
         (hints.leaves_in_place(side, place) && self.is_mappable(place)).then_some(place)
