@@ -9,8 +9,9 @@
 //! both. So data that is read once stays where it is, and data that is reused displaces whatever is
 //! needed last.
 //!
-//! Once that has settled, the extents that stay on the host are spread through the period. The link
-//! is then busy with them while the program's thread queues the launches in between.
+//! Once that has settled, the room that is left is filled. The extents that stay on the host are
+//! spread through the period, so that the link is busy with them while the program's thread queues
+//! the launches in between.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -183,11 +184,13 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
             None => (RECENT.min(self.history.len()), 1),
         };
         let future = Future { timelines: self.timelines(length, factor), periods };
-        let mut swap = future.choose(&absent, &resident, &missed, room(), batch);
+        let room = room();
+        let mut swap = future.choose(&absent, &resident, &missed, room, batch);
         if swap.is_some() {
             self.calm = 0;
         } else if periods > 1 && self.calm >= length {
-            swap = future.spread(&absent, &resident, &missed, length);
+            let spread = || future.spread(&absent, &resident, &missed, length);
+            swap = future.fill(&absent, room).or_else(spread);
         }
         self.resting = if swap.is_none() { length / EFFORT } else { 0 };
         // It must not skip the use that it was left to, nor one that would pay for an exchange alone.
@@ -290,6 +293,14 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
             self.make_room(spare, true, &mut room, &mut resident, &mut victims);
         }
         Some(Swap { arrivals: arrivals.iter().map(|it| it.id).collect(), victims })
+    }
+
+    /// Brings the most used extent that there is `room` for. With no victim, the price is one copy.
+    fn fill(&self, absent: &[Occupant<Id>], room: usize) -> Option<Swap<Id>> {
+        let fitting = absent.iter().filter(|it| it.chunks <= room);
+        let weights = fitting.map(|it| (it.id, self.of(it.id).total() * self.periods as f32));
+        let (arrival, weight) = weights.max_by(|(_, a), (_, b)| a.total_cmp(b))?;
+        (weight >= 1.0).then(|| Swap { arrivals: vec![arrival], victims: Vec::new() })
     }
 
     /// Trades a `missed` extent that has other misses close by for its like in the longest lull.

@@ -11,6 +11,8 @@ struct Card {
     forecast: Forecast<usize>,
     resident: Vec<bool>,
     capacity: usize,
+    /// How much of an extent each launch uses.
+    share: f32,
 }
 
 /// What a pass has cost.
@@ -24,7 +26,7 @@ struct Bill {
 impl Card {
     fn new(extents: usize, capacity: usize) -> Self {
         let resident = (0..extents).map(|id| id < capacity).collect();
-        Self { forecast: Forecast::default(), resident, capacity }
+        Self { forecast: Forecast::default(), resident, capacity, share: 1.0 }
     }
 
     fn pass(&mut self, launches: &[(usize, Vec<usize>)]) -> Bill {
@@ -32,7 +34,7 @@ impl Card {
         for (function, uses) in launches {
             self.forecast.note(
                 Kind::new(*function, [0; 6], 0),
-                uses.iter().map(|&id| (id, Operand(0), 1.0)),
+                uses.iter().map(|&id| (id, Operand(0), self.share)),
             );
             let occupant = |(id, &resident)| Occupant { id, chunks: 1, resident };
             let room = self.capacity - self.resident.iter().filter(|&&is| is).count();
@@ -104,6 +106,14 @@ fn a_sparse_lookup_brings_nothing_even_if_there_is_room() {
     let mut card = Card::new(10, 0);
     card.capacity = 10;
     assert_eq!(card.settled(&[(0, Vec::from_iter(0..10))]).brought, 0);
+}
+
+#[test]
+fn room_that_is_left_over_goes_to_what_is_used_most_though_that_would_displace_nothing() {
+    let mut card = Card { capacity: 2, share: 0.3, ..Card::new(4, 1) };
+    let launches = [0, 1, 2, 3, 2].map(|id| (READS_ONCE, vec![id]));
+    assert_eq!(card.settled(&launches), Bill { exchanges: 0, brought: 0, missed: 2 });
+    assert_eq!(card.resident, [true, false, true, false]);
 }
 
 /// What moves before the first of `launches`, which repeat. Each is a factor and the extents that it
