@@ -113,11 +113,13 @@ impl Leg {
     }
 
     pub(super) fn pop(&mut self) -> Option<Chunk> {
-        let span = self.queue.pop_front()?;
-        if span.len() > 1 {
-            self.queue.push_front((span.start().after(1)..span.end()).into());
+        let span = self.queue.front_mut()?;
+        let first = span.start();
+        *span = (first.after(1)..span.end()).into();
+        if span.is_empty() {
+            self.queue.pop_front();
         }
-        Some(span.start())
+        Some(first)
     }
 
     pub(super) fn put_back(&mut self, chunks: &[Chunk]) {

@@ -43,6 +43,7 @@ impl Entry {
         residency: Residency::NOWHERE,
     };
 
+    #[inline]
     fn of(state: &ChunkState, gpu: Option<Location>) -> Self {
         let access = gpu.and_then(|gpu| state.ready_for(gpu));
         Self {
