@@ -21,8 +21,11 @@ import uvm.torch
 WARM_UP = 8
 """Passes that are not timed. uvm learns their order, and flextensor profiles them."""
 
-TOKENS = {"1 token": 1, "2,048 tokens": 2048, "experts": 1, "LoRA step": 2048}
+GRAPH = "1 token, as a CUDA graph"
+TOKENS = {"1 token": 1, GRAPH: 1, "2,048 tokens": 2048, "experts": 1, "LoRA step": 2048}
 DENSE = "1 token", "2,048 tokens"
+CAPTURABLE = "resident", "uvm, compressed", "in place"
+"""The methods that copy nothing in a pass, if 80% fits."""
 
 
 class Case(NamedTuple):
@@ -31,10 +34,14 @@ class Case(NamedTuple):
     share: float
     works: tuple[str, ...]
 
+    def works_of(self, method: str, device: str) -> list[str]:
+        can_capture = method in CAPTURABLE and device == "cuda"
+        return [work for work in self.works if work != GRAPH or can_capture]
+
 
 CASES = {
     "half": Case(0.5, DENSE),
-    "most": Case(0.8, DENSE),
+    "most": Case(0.8, (*DENSE, GRAPH)),
     "experts": Case(0.5, ("experts",)),
     "lora": Case(0.5, ("LoRA step",)),
 }
@@ -67,9 +74,9 @@ def build(work: str, options: argparse.Namespace, device: str) -> torch.nn.Modul
 def one_pass(model: torch.nn.Module, work: str, options: argparse.Namespace) -> Pass:
     """Each pass has other tokens, so that it needs other experts and embeddings."""
     random, length = torch.Generator().manual_seed(0), min(TOKENS[work], options.longest)
+    tokens = torch.zeros(1, length, dtype=torch.int64, device=options.device)
 
-    def run() -> torch.Tensor:
-        tokens = torch.randint(options.vocabulary, (1, length), generator=random).to(options.device)
+    def compute() -> torch.Tensor:
         if work != "LoRA step":
             with torch.no_grad():
                 return model(tokens, logits_to_keep=1).logits
@@ -77,7 +84,27 @@ def one_pass(model: torch.nn.Module, work: str, options: argparse.Namespace) -> 
         loss.backward()
         return loss.detach()
 
+    step = captured(compute) if work == GRAPH else compute
+
+    def run() -> torch.Tensor:
+        tokens.copy_(torch.randint(options.vocabulary, (1, length), generator=random))
+        return step()
+
     return run
+
+
+def captured(compute: Pass) -> Pass:
+    """The same kernels as a CUDA graph, which takes the host no time."""
+    graph = torch.cuda.CUDAGraph()
+    compute()
+    with torch.cuda.graph(graph):
+        result = compute()
+
+    def replay() -> torch.Tensor:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def measure(method: str, case: Case, options: argparse.Namespace) -> list[Result]:
@@ -91,7 +118,7 @@ def measure(method: str, case: Case, options: argparse.Namespace) -> list[Result
         budget -= compress * max(weight.nbytes for weight in model.parameters())
         offloaded = uvm.torch.offload(model, budget, device=options.device, compress=compress)
     results = []
-    for work in case.works:
+    for work in case.works_of(method, options.device):
         gc.collect()
         if gpu:
             torch.cuda.empty_cache()
@@ -103,16 +130,18 @@ def measure(method: str, case: Case, options: argparse.Namespace) -> list[Result
 
 def judge(work: str, share: float, results: dict[str, Result], bound: float) -> None:
     """Sets the times for one work beside their targets."""
-    ours, peers = results["uvm"], [it.median_ms for name, it in results.items() if name in PEERS]
+    peers = [result.median_ms for method, result in results.items() if method in PEERS]
     if work == "experts":
         # Which experts are away is a matter of chance, so the mean counts.
-        print("  the bound over uvm:", verdict(bound / statistics.mean(ours.times_ms), ">=", 3))
+        mean = statistics.mean(results["uvm"].times_ms)
+        print("  the bound over uvm:", verdict(bound / mean, ">=", 3))
     elif work == "LoRA step":
         baseline = max(2 * bound, results["resident"].median_ms)
-        print(f"  uvm over {baseline:.1f} ms:", verdict(ours.median_ms / baseline, "<=", 1.25))
+        ratio = results["uvm"].median_ms / baseline
+        print(f"  uvm over {baseline:.1f} ms:", verdict(ratio, "<=", 1.25))
     elif share == 0.5:
-        print("  uvm over the bound:", verdict(ours.median_ms / bound, "<=", 1.1))
-    if peers and (share == 0.5 or work == "1 token"):
+        print("  uvm over the bound:", verdict(results["uvm"].median_ms / bound, "<=", 1.1))
+    if peers and (share == 0.5 or TOKENS[work] == 1):
         gain = min(peers) / results["uvm, compressed"].median_ms
         print(
             "  the fastest peer over compressed:", verdict(gain, ">=", 1.7 if share == 0.5 else 2)
@@ -143,7 +172,7 @@ def main() -> None:
     if gpu and not torch.cuda.is_available():
         parser.error("PyTorch finds no GPU")
 
-    dense = [name for name in options.cases if CASES[name].works == DENSE]
+    dense = [name for name in options.cases if DENSE[0] in CASES[name].works]
     plan = {"resident": options.cases, "uvm": options.cases, "uvm, compressed": dense}
     plan |= dict.fromkeys(options.peers if gpu else [], dense)
     workers = {method: Worker([]) for method, names in plan.items() if names}
@@ -151,7 +180,8 @@ def main() -> None:
         worker.wait_until_loaded()
     speed, table = link_speed() if gpu else None, {}
     for method, worker in workers.items():
-        rows = [(CASES[name].share, work) for name in plan[method] for work in CASES[name].works]
+        cases = [CASES[name] for name in plan[method]]
+        rows = [(it.share, work) for it in cases for work in it.works_of(method, options.device)]
         for row, result in zip(rows, worker.run([method, plan[method]]), strict=True):
             table.setdefault(row, {})[method] = result
 

@@ -23,6 +23,12 @@ impl CudaStream {
         ptr::with_exposed_provenance_mut(self.0)
     }
 
+    /// Whether its work goes into a graph, instead of running.
+    pub(crate) fn is_captured(self, gpu: &Device) -> bool {
+        // SAFETY: see `new`. A GPU that has failed captures nothing, and says so when next used.
+        unsafe { internal::is_captured(gpu, self.raw()) }.unwrap_or(false)
+    }
+
     /// Ends `loan` once the work so far is done.
     pub(crate) fn end(self, loan: Loan) {
         // SAFETY: see `new`. A GPU that has failed does no more work, and says so when next used.

@@ -66,6 +66,17 @@ impl Pager {
         self.pager.is_calling()
     }
 
+    fn is_captured(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, || Ok(self.pager.is_captured()))
+    }
+
+    fn foresee(&self, py: Python<'_>, step: Step) -> PyResult<()> {
+        call(py, || {
+            self.pager.foresee(step);
+            Ok(())
+        })
+    }
+
     #[pyo3(signature = (step, written, operation, *args))]
     fn operate<'py>(
         &self,

@@ -270,6 +270,29 @@ def test_weights_outlast_a_gpu_that_is_behind():
     assert all(torch.equal(output, expected) for output in outputs)
 
 
+class ScalesAside(nn.Module):
+    """Uses its weight late, on a stream that it does not rejoin."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.randn(MIB // 2))
+
+    def forward(self, x, stream):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(100_000_000)
+            return self.weight * x
+
+
+@pytest.mark.usefixtures("gpu")
+def test_a_weight_outlasts_a_stream_that_its_module_has_left_behind():
+    model, x = nn.ModuleList(ScalesAside() for _ in range(8)), torch.randn(1, device="cuda")
+    _, plain = offloaded_and_plain(model, "4M", "cuda")
+    torch.cuda.synchronize()
+    outputs = [layer(x, torch.cuda.Stream()) for layer in model]
+    torch.cuda.synchronize()
+    assert all(map(torch.equal, outputs, [layer.weight * x for layer in plain]))
+
+
 def test_a_dropped_model_is_freed(device):
     model = stack(4)
     offloaded = offload(model, "6M", device=device)

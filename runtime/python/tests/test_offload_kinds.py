@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
@@ -67,6 +68,35 @@ def test_only_the_experts_that_run_are_moved(device, is_fused, budget):
         routes = torch.randint(16, (3, 2)).tolist()
         costs.append(moved(offloaded, lambda: torch.testing.assert_close(model(), forward(plain))))
     assert sum(costs[10:]) <= 10 * 6 * 2 * MIB
+
+
+class TwoTables(nn.Module):
+    """Sixteen experts, with two matrices of one chunk each."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = (nn.Parameter(torch.randn(16, 1024, 512)) for _ in range(2))
+
+    def forward(self, x, expert, between):
+        hidden = self.up[expert] @ x
+        between()
+        return hidden @ self.down[expert]
+
+
+def test_an_experts_second_matrix_comes_along_with_its_first(device):
+    model, x = TwoTables(), torch.randn(512, device=device)
+    offloaded, plain = offloaded_and_plain(model, "20M", device)
+    for expert in range(8):
+        model(x, expert, lambda: None)
+
+    def wait_for_it():
+        deadline = time.monotonic() + 60
+        while offloaded.query(model.down[12]).bytes_at(0) < 2 * MIB:
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+
+    assert not offloaded.query(model.down[12]).bytes_at(0)
+    assert torch.equal(model(x, 12, wait_for_it), plain(x, 12, lambda: None))
 
 
 LOOKUPS = {

@@ -1,5 +1,8 @@
 """The pager by itself. Unlike PyTorch, it can run on the simulated driver."""
 
+import contextlib
+import ctypes
+
 import numpy as np
 import pytest
 
@@ -11,15 +14,16 @@ STEPS = [(segment,) for segment in range(SEGMENTS)]
 
 
 class Model:
-    def __init__(self, rt):
+    def __init__(self, rt, steps=STEPS):
         self.rt, device = rt, rt.device()
         self.weights = rt.zeroed((SEGMENTS, 2 * MIB), np.uint8)
         np.asarray(self.weights)[...] = 1
         rt.advise(self.weights, uvm.Advice.READ_MOSTLY)
-        stream = None if device.ordinal is None else lambda: 0
+        self.stream = 0
+        stream = None if device.ordinal is None else lambda: self.stream
         names = ["weight"] * SEGMENTS
         self.pager = _native.Pager(
-            device._native, self.weights._memory, names, 0, STEPS, 10, stream
+            device._native, self.weights._memory, names, 0, steps, 10, stream
         )
 
     def is_resident(self, segment):
@@ -54,3 +58,43 @@ def test_memory_is_given_back_at_once_and_can_be_taken_again(model):
     assert model.passes(2) >= 2 * (SEGMENTS - 2)
     assert model.pager.rebudget(100 * MIB)
     assert model.pager.budget() == 16 * MIB
+
+
+@contextlib.contextmanager
+def capturing(model):
+    """Has the model's work go to a stream that is being captured. The capture must survive."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    context, stream, graph = (ctypes.c_void_p() for _ in range(3))
+    assert not driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), 0)
+    assert not driver.cuCtxSetCurrent(context)
+    assert not driver.cuStreamCreate(ctypes.byref(stream), 1)
+    assert not driver.cuStreamBeginCapture_v2(stream, 0)
+    model.stream = stream.value
+    yield
+    model.stream = 0
+    assert not driver.cuStreamEndCapture(stream, ctypes.byref(graph))
+
+
+def test_what_a_graph_may_use_stays_until_the_pager_is_closed(gpu):
+    model = Model(gpu, STEPS[:5])
+    with capturing(model):
+        assert model.pager.operate((0, 7), (), model.is_resident, 7)
+        assert not model.pager.rebudget(-100 * MIB)
+        with pytest.raises(uvm.Error, match="cannot write"):
+            model.pager.operate((0,), (0,), pytest.fail)
+    model.passes(6)
+    model.pager.rebudget(-100 * MIB)
+    assert all(map(model.is_resident, [0, 1, 2, 3, 4, 7]))
+    model.pager.close()
+    assert model.pager.rebudget(-100 * MIB)
+    assert model.pager.budget() == 4 * MIB
+
+
+def test_a_graph_is_refused_weights_that_do_not_fit(gpu):
+    model = Model(gpu)
+    with capturing(model):
+        for use in (lambda: model.passes(1), lambda: model.pager.expose((0,))):
+            with pytest.raises(uvm.Error, match="they take 24 MiB: raise the budget of 16 MiB"):
+                use()
+    assert not model.pager.is_captured()
+    assert model.passes(2) >= SEGMENTS

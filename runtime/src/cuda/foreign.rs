@@ -30,6 +30,23 @@ pub unsafe fn order_streams(
     unsafe { Marker::record(gpu.context()?, earlier)?.precede(later) }
 }
 
+/// Whether the work on `stream` goes into a graph, instead of running.
+///
+/// # Safety
+///
+/// It is null or a live stream of `gpu`.
+pub unsafe fn is_captured(gpu: &Device, stream: cu::CUstream) -> Result<bool> {
+    let none = cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let mut status = none;
+    // The default stream cannot be captured.
+    if !stream.is_null() {
+        // SAFETY: the caller vouches for the stream, and the call only writes `status`.
+        let ask = || unsafe { cu::cuStreamIsCapturing(stream, &mut status) };
+        gpu.context()?.call("asking about a CUDA stream", ask)?;
+    }
+    Ok(status != none)
+}
+
 /// Queues `function`, which takes no control record, on `stream`. Nothing is lent to it.
 ///
 /// # Safety

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import torch
 
+from .._errors import Error, ErrorKind
 from .._size import MIB
 from ._layout import Block, Step, laid_out_like, moved, span_of
 from ._packing import Packed
@@ -34,8 +35,11 @@ class Home:
         self.step = store.step_of(block.stored)
         self.usual_step = self.step
         """What its module's calls keep: nothing, if its parts, such as experts, move alone."""
+        self.next_table: Home | None = None
+        """If it is a table of experts, the one that has the next matrix of each."""
         self._storages = {_storage_id(self.memory): self.memory}
         self._unpacking = threading.Lock()
+        self._is_packed_in_graph = False
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.layout is torch.strided and _storage_id(tensor) in self._storages
@@ -51,6 +55,18 @@ class Home:
     def step_of(self, span: range) -> Step:
         """The segments that have `span`, once it is not packed."""
         return self.store.step_of(moved(span, self.place.start))
+
+    def offsets_of(self, span: range) -> range:
+        """The bytes of the store that have `span` now."""
+        packed = self.packed
+        return moved(span, self.place.start) if packed is None else packed.offsets_of(span)
+
+    def step_after(self, span: range) -> Step:
+        """The segments of the next table that have the same experts as `span`."""
+        if (table := self.next_table) is None:
+            return ()
+        start, stop = (end * len(table.place) // len(self.place) for end in (span.start, span.stop))
+        return self.store.step_of(table.offsets_of(range(start, stop)))
 
     def read(self, span: range, device: torch.device) -> torch.Tensor:
         """An ordinary tensor that begins with a copy of `span`. It needs room for one segment."""
@@ -72,6 +88,7 @@ class Home:
         """Puts the bytes at their own addresses for good, where they can be written."""
         with self._unpacking, torch.inference_mode(False):
             if (packed := self.packed) is not None:
+                self._is_packed_in_graph = self.pager.is_captured()
                 for start in range(0, len(self.place), SLICE):
                     span = range(len(self.place))[start : start + SLICE]
                     self.write(span, packed.read(span))
@@ -81,6 +98,16 @@ class Home:
                 _point(list(filter(self.holds, self.tensors.values())), self.memory)
                 self.step, self.packed = self.store.step_of(self.place), None
                 self.usual_step = self.usual_step and self.step
+
+    def prepare_to_write(self) -> None:
+        """Unpacks the bytes, or raises `Error` if a write would go unseen."""
+        self.unpack()
+        if self._is_packed_in_graph:
+            raise Error(
+                "a CUDA graph reads this weight in its compressed form, and would miss the change: "
+                "write it before the capture, or call remove() on what offload() returned first",
+                ErrorKind.INVALID_OPERATION,
+            )
 
     def move_out(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         """Points those of `tensors` that lie here at one ordinary copy of the bytes."""

@@ -5,6 +5,7 @@
 
 import contextlib
 import functools
+import itertools
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,10 +29,20 @@ def attach(
     module: Module, pager: Pager, yielder: Yielder | None, undo: contextlib.ExitStack
 ) -> None:
     """Prepares a module that has weights in or below it."""
+    _link_tables(module)
     # PyTorch calls this in place of the hooks and `forward`, and leaves it out of copies.
     undo.enter_context(_setting(module, "_compiled_call_impl", _Call(module, pager, yielder)))
     undo.enter_context(_setting(module, "_apply", _Apply(module)))
     undo.enter_context(module._register_load_state_dict_pre_hook(_assign_in_place, True))
+
+
+def _link_tables(module: Module) -> None:
+    """A module keeps each matrix of its experts in a table, and uses those one after the other."""
+    tables = [tensor for _, tensor in named_tensors(module, recurse=False) if tensor.dim() == 3]
+    for table, after in itertools.pairwise(tables):
+        home, next_home = home_of(table), home_of(after)
+        if home is not None and next_home is not home and len(table) == len(after):
+            home.next_table = next_home
 
 
 @contextlib.contextmanager

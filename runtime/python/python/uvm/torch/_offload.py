@@ -18,7 +18,7 @@ from .._size import Size, in_bytes
 from . import _packing
 from ._choice import SMALL, choose
 from ._home import SLICE, Home, mode_of
-from ._layout import Block, bytes_of, find_blocks, laid_out_like, moved, place, span_of
+from ._layout import Block, bytes_of, find_blocks, laid_out_like, place, span_of
 from ._modules import attach
 from ._store import Store
 from ._tensors import follow_leaves, named_tensors, registered
@@ -126,8 +126,7 @@ class Offload:
         home, span = home_of(weight), span_of(weight)
         if home not in self._homes or home is None or not span:
             raise Error("query: that is not one of the offloaded weights", ErrorKind.INVALID_VALUE)
-        packed = home.packed
-        offsets = moved(span, home.place.start) if packed is None else packed.offsets_of(span)
+        offsets = home.offsets_of(span)
         return self.runtime.query(home.store.array[offsets.start : offsets.stop])
 
     def _absorb(self, block: Block, store: Store) -> Home:

@@ -71,16 +71,18 @@ class Argument(NamedTuple):
 def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argument]) -> Any:
     """Calls an operation that uses the elements of `operands`."""
     needs: dict[Pager, tuple[Step, Step]] = {}
-    packed, plain = list[Argument](), list[Argument]()
+    packed, plain, foreseen = list[Argument](), list[Argument](), dict[Pager, Step]()
     for operand in operands:
         tensor, home, is_written = operand
-        if is_written and home.packed is not None:
-            home.unpack()
+        if is_written:
+            home.prepare_to_write()
         span = None if home.is_filled_by(tensor) else span_of(tensor)
-        is_part = span is not None and PARTS * len(span) <= len(home.place)
-        # Only its own module's ways count, and not a look from outside.
-        if is_part and len(home.step) >= PARTS and home.pager.keeps(home.step):
-            home.usual_step = ()
+        if span is not None and PARTS * len(span) <= len(home.place) and len(home.step) >= PARTS:
+            # Only its own module's ways count, and not a look from outside.
+            if home.pager.keeps(home.step):
+                home.usual_step = ()
+            if after := home.step_after(span):
+                foreseen[home.pager] = foreseen.get(home.pager, ()) + after
         if home.packed is not None:
             packed.append(operand)
             continue
@@ -88,6 +90,8 @@ def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argumen
         step = home.step if span is None else home.step_of(span)
         read, written = needs.get(home.pager, ((), ()))
         needs[home.pager] = read + step, written + step if is_written else written
+    for pager, step in foreseen.items():
+        pager.foresee(step)
     if packed:
         return _on_copies(lambda *a, **k: run(call, a, k, plain), args, kwargs, packed)
 

@@ -4,20 +4,23 @@
 //! what the pager has let go. There are never more of them than the device holds, so each request is
 //! granted once the GPU has finished with what was let go before it.
 //!
+//! The launches of a CUDA graph cannot be seen, so from its capture on all the weights stay.
+//!
 //! No lock is held while the program computes, so its threads may wait for each other.
 
+mod state;
+
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::thread::{self, ThreadId};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
-use std::{iter, mem};
+use std::{iter, mem, thread};
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
-use rustc_hash::FxHashMap;
 use uvm_runtime::internal::trace::record::Purpose;
 use uvm_runtime::internal::{self, Bytes, fail};
-use uvm_runtime::{Access, Device, Hold, RawBuffer, Region, Result};
+use uvm_runtime::{Access, Device, RawBuffer, Region, Result};
 
+use self::state::{Claim, State, union};
 use crate::habits::Habits;
 use crate::lender::{Lender, Request};
 use crate::plan::Plan;
@@ -36,6 +39,8 @@ pub struct Pager {
     weights: RawBuffer,
     /// What a trace calls each segment.
     names: Vec<String>,
+    /// The segments that the weights were in at first.
+    everything: Step,
     /// How long to wait for room that other threads' modules keep. They may be waiting for us.
     patience: Duration,
     lender: Lender,
@@ -43,38 +48,6 @@ pub struct Pager {
     use_ended: Condvar,
     /// How many of the claims are for calls. It changes only under the lock.
     calls: AtomicUsize,
-}
-
-#[derive(Debug, Default)]
-struct State {
-    /// In segments.
-    capacity: usize,
-    /// None once the pager is closed.
-    habits: Option<Habits>,
-    plan: Arc<Plan>,
-    /// Of the step that is running, or else is expected next.
-    position: usize,
-    /// Each thread's claims, the innermost last.
-    claims: Vec<Claim>,
-    /// What each thread has been given the addresses of.
-    exposed: FxHashMap<ThreadId, Step>,
-    /// Keeps exposed segments on the host, until the next pass. The plan rests meanwhile.
-    holds: FxHashMap<Segment, Hold>,
-    /// By segment.
-    requests: Vec<Option<Request>>,
-    /// The plan that they were made for, and what was wanted beside its pinned segments.
-    requested: Option<(Arc<Plan>, Vec<Segment>)>,
-    /// The stream that all work on the weights so far is on, or is waited for by.
-    stream: Option<CudaStream>,
-}
-
-/// Segments that a thread needs: for an operation, or for the call of a module.
-#[derive(Debug)]
-struct Claim {
-    number: u64,
-    thread: ThreadId,
-    step: Step,
-    is_call: bool,
 }
 
 /// Keeps a step on the device until it is dropped.
@@ -90,7 +63,7 @@ pub struct Use<'a> {
 
 impl Pager {
     /// Pages `weights`, which has a segment for each of the `names`, for the model `root`. Its first
-    /// pass is `expected`.
+    /// pass is `expected` to use each weight.
     pub fn new(
         device: Device,
         weights: RawBuffer,
@@ -101,6 +74,7 @@ impl Pager {
     ) -> Result<Self> {
         internal::declare(device.runtime(), Purpose::Offload);
         let capacity = device.capacity() / device.extent();
+        let everything = union(expected.iter().flatten());
         let expected = expected.iter().map(|step| union(step.iter())).collect();
         let habits = Habits::new(root, expected, capacity);
         let state = Mutex::new(State {
@@ -111,7 +85,8 @@ impl Pager {
             ..State::default()
         });
         let (lender, use_ended) = (Lender::new(&device)?, Condvar::new());
-        Ok(Self { device, weights, names, patience, lender, state, use_ended, calls: 0.into() })
+        let calls = AtomicUsize::new(0);
+        Ok(Self { device, weights, names, everything, patience, lender, state, use_ended, calls })
     }
 
     /// The most bytes that it keeps on the device.
@@ -134,6 +109,17 @@ impl Pager {
         self.calls.load(Ordering::Relaxed) > 0
     }
 
+    /// Whether a CUDA graph may be using the weights.
+    pub fn is_captured(&self) -> bool {
+        !self.state.lock().captured.is_empty()
+    }
+
+    /// Has `step` follow the next operation's segments to the device, if there is room. It is wanted
+    /// until another is foreseen, or a module's call ends.
+    pub fn foresee(&self, step: Step) {
+        self.state.lock().foreseen = step;
+    }
+
     /// Waits until `step` is on the device, for an operation. What is `written` will be copied back.
     pub fn operate(
         &self,
@@ -141,7 +127,11 @@ impl Pager {
         written: &[Segment],
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
-        let (state, written) = (self.state.lock(), union(written.iter()));
+        let (mut state, written) = (self.state.lock(), union(written.iter()));
+        if !written.is_empty() && self.is_capturing(stream) {
+            fail!(InvalidOperation, "a CUDA graph cannot write offloaded weights: try `uvm exec`");
+        }
+        let stream = self.unless_capturing(&mut state, &step, stream)?;
         if written.is_empty() && state.keeps(&step) {
             return self.begin(state, Claim::new(Step::new(), false), &[], stream);
         }
@@ -156,6 +146,7 @@ impl Pager {
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
         let mut state = self.state.lock();
+        let stream = self.unless_capturing(&mut state, &step, stream)?;
         if !self.is_calling() {
             let plan = state.habits.as_mut().map(|habits| habits.begin_pass(module));
             state.begin_pass(plan.unwrap_or_default());
@@ -167,10 +158,11 @@ impl Pager {
     /// Makes `step` readable through its addresses, until a module's call next ends.
     pub fn expose(&self, step: Step, stream: Option<CudaStream>) -> Result<()> {
         let (mut state, thread) = (self.state.lock(), thread::current().id());
+        let stream = self.unless_capturing(&mut state, &step, stream)?;
         if state.keeps(&step) {
             return Ok(());
         }
-        if stream.is_none() && state.claims.is_empty() {
+        if self.device.ordinal().is_none() && state.claims.is_empty() {
             // The address may be for a system call, which cannot fault.
             state.exposed.clear();
             self.keep(&mut state, iter::empty());
@@ -194,6 +186,9 @@ impl Pager {
     /// Changes the budget to what the weights take now and `spare` bytes, or to the nearest that is
     /// possible. Says whether that was a change. Memory is free for others when it returns.
     pub fn rebudget(&self, spare: isize, stream: Option<CudaStream>) -> Result<bool> {
+        if self.is_capturing(stream) {
+            return Ok(false);
+        }
         let (mut state, size) = (self.state.lock(), self.device.extent());
         let resident = self.device.runtime().query(&self.weights)?.bytes_at(self.device.location());
         let wanted = resident.saturating_add_signed(spare) / size;
@@ -201,12 +196,51 @@ impl Pager {
         self.resize(&mut state, wanted.max(least), stream)
     }
 
-    /// Stops keeping anything on the device but what is in use.
+    /// Stops keeping anything on the device but what is in use. No graph may be launched again.
     pub fn close(&self) {
         let mut state = self.state.lock();
+        self.end_graphs(&mut state);
         state.habits = None;
         state.begin_pass(Arc::default());
         self.update(&mut state);
+    }
+
+    fn is_capturing(&self, stream: Option<CudaStream>) -> bool {
+        stream.is_some_and(|stream| stream.is_captured(&self.device))
+    }
+
+    /// The stream on which `step` is about to be used. If that work goes into a graph instead, there
+    /// is none, and the step stays for good.
+    fn unless_capturing(
+        &self,
+        state: &mut State,
+        step: &[Segment],
+        stream: Option<CudaStream>,
+    ) -> Result<Option<CudaStream>> {
+        if !self.is_capturing(stream) {
+            return Ok(stream);
+        }
+        let captured = union(state.captured.iter().chain(&self.everything).chain(step));
+        let needed = union(state.in_use().iter().chain(&captured)).len();
+        if needed > state.capacity {
+            let [needed, budget] =
+                [needed, state.capacity].map(|it| Bytes(it * self.device.extent()));
+            fail!(
+                InvalidOperation,
+                "a CUDA graph needs all the weights on the device, and they take {needed}: raise the \
+                 budget of {budget}, compress them, or try `uvm exec`"
+            );
+        }
+        state.captured = captured;
+        Ok(None)
+    }
+
+    /// Waits for the graphs that are running, on whatever stream, and lets their segments go.
+    fn end_graphs(&self, state: &mut State) {
+        if !mem::take(&mut state.captured).is_empty() {
+            // A GPU that has failed runs nothing.
+            _ = internal::wait_for_gpu_at(self.device.runtime(), self.weights.as_ptr().addr());
+        }
     }
 
     fn resize(&self, state: &mut State, wanted: usize, stream: Option<CudaStream>) -> Result<bool> {
@@ -261,7 +295,7 @@ impl Pager {
                 continue;
             }
             // Memory that was given up is taken back before anything fails.
-            let needed = union(state.own().flatten().chain(step)).len();
+            let needed = state.needed_with(step);
             if needed > state.capacity && self.resize(state, needed, stream)? {
                 continue;
             }
@@ -272,7 +306,7 @@ impl Pager {
             if is_stuck {
                 fail!(
                     OutOfDeviceMemory,
-                    "the modules that are running fill the budget of {} with their own weights, and \
+                    "running modules or CUDA graphs fill the budget of {} with their own weights, and \
                      more are needed: raise the budget",
                     Bytes(state.capacity * self.device.extent())
                 );
@@ -300,7 +334,7 @@ impl Pager {
     fn update(&self, state: &mut State) {
         let (in_use, plan) = (state.in_use(), Arc::clone(&state.plan));
         let unpinned = in_use.iter().copied().filter(|&segment| !plan.pins(segment));
-        let passing: Vec<_> = unpinned.chain(plan.window(state.position)).collect();
+        let passing: Vec<_> = unpinned.chain(state.coming()).collect();
         // Most steps change nothing, and looking at every segment would make a pass quadratic.
         let is_same = |(old, passed): &(_, _)| Arc::ptr_eq(old, &plan) && *passed == passing;
         if state.requested.as_ref().is_some_and(is_same)
@@ -326,7 +360,7 @@ impl Pager {
     }
 
     fn follow(&self, state: &mut State, stream: Option<CudaStream>) -> Result<()> {
-        match stream.zip(mem::replace(&mut state.stream, stream)) {
+        match stream.and_then(|new| Some((new, state.stream.replace(new)?))) {
             Some((new, old)) if new != old => new.follow(old, &self.device),
             _ => Ok(()),
         }
@@ -349,7 +383,9 @@ impl Drop for Pager {
     fn drop(&mut self) {
         if internal::check_process().is_ok() {
             // The last kernels may still be reading what is about to be freed.
-            self.keep(&mut self.state.lock(), iter::empty());
+            let mut state = self.state.lock();
+            self.end_graphs(&mut state);
+            self.keep(&mut state, iter::empty());
         }
     }
 }
@@ -364,7 +400,8 @@ impl Drop for Use<'_> {
         let claim = state.claims.remove(index.expect("each use has a claim"));
         pager.calls.fetch_sub(claim.is_call.into(), Ordering::Relaxed);
         let was_exposed = claim.is_call && state.exposed.remove(&claim.thread).is_some();
-        let lets_go = was_exposed || !claim.step.is_empty();
+        let was_foreseen = claim.is_call && !mem::take(&mut state.foreseen).is_empty();
+        let lets_go = was_exposed || was_foreseen || !claim.step.is_empty();
         if lets_go || !claim.is_call {
             // A GPU that has failed does no more work, and says so when it is next used.
             _ = pager.follow(&mut state, self.stream);
@@ -376,55 +413,4 @@ impl Drop for Use<'_> {
             pager.use_ended.notify_all();
         }
     }
-}
-
-impl Claim {
-    fn new(step: Step, is_call: bool) -> Self {
-        static MADE: AtomicU64 = AtomicU64::new(0);
-        let (number, thread) = (MADE.fetch_add(1, Ordering::Relaxed), thread::current().id());
-        Self { number, thread, step: union(step.iter()), is_call }
-    }
-}
-
-impl State {
-    /// The steps that the calling thread is using.
-    fn own(&self) -> impl Iterator<Item = &Step> {
-        let thread = thread::current().id();
-        self.claims.iter().filter(move |claim| claim.thread == thread).map(|claim| &claim.step)
-    }
-
-    fn fits(&self, step: &[Segment]) -> bool {
-        union(self.own().flatten().chain(step)).len() <= self.capacity
-    }
-
-    fn keeps(&self, step: &[Segment]) -> bool {
-        step.iter().all(|segment| self.own().any(|own| own.binary_search(segment).is_ok()))
-    }
-
-    fn in_use(&self) -> Step {
-        union(self.claims.iter().map(|claim| &claim.step).chain(self.exposed.values()).flatten())
-    }
-
-    /// What should be on the device now, the most urgent first.
-    fn wanted(&self) -> Vec<Segment> {
-        let mut is_listed = vec![false; self.requests.len()];
-        let planned = self.plan.pinned().iter().copied().chain(self.plan.window(self.position));
-        let wanted = self.in_use().into_iter().chain(planned.take_while(|_| self.holds.is_empty()));
-        let wanted = wanted.filter(|&segment| !mem::replace(&mut is_listed[segment], true));
-        wanted.take(self.capacity).collect()
-    }
-
-    fn begin_pass(&mut self, plan: Arc<Plan>) {
-        self.holds.clear();
-        if !Arc::ptr_eq(&plan, &self.plan) || self.position >= plan.steps().len() {
-            (self.plan, self.position) = (plan, 0);
-        }
-    }
-}
-
-fn union<'a>(segments: impl Iterator<Item = &'a Segment>) -> Step {
-    let mut step: Step = segments.copied().collect();
-    step.sort_unstable();
-    step.dedup();
-    step
 }
