@@ -18,7 +18,7 @@ use crate::driver::Status;
 
 /// How long to wait for the GPU. Its work may be waiting for the thread that closes the gate.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// How long to poll before that. The GPU is idle from then on, and a core is slow to wake.
+/// How long to poll for the GPU before sleeping. An idle GPU would wait for the core to wake.
 const POLLING: Duration = Duration::from_millis(20);
 
 static GATE: RwLock<()> = RwLock::new(());

@@ -24,9 +24,9 @@ impl CudaStream {
     }
 
     /// Whether its work goes into a graph, instead of running.
-    pub(crate) fn is_captured(self, gpu: &Device) -> bool {
+    pub(crate) fn is_capturing(self, gpu: &Device) -> bool {
         // SAFETY: see `new`. A GPU that has failed captures nothing, and says so when next used.
-        unsafe { internal::is_captured(gpu, self.raw()) }.unwrap_or(false)
+        unsafe { internal::is_capturing(gpu, self.raw()) }.unwrap_or(false)
     }
 
     /// Ends `loan` once the work so far is done.

@@ -66,8 +66,13 @@ impl Pager {
         self.pager.is_calling()
     }
 
-    fn is_captured(&self, py: Python<'_>) -> PyResult<bool> {
-        call(py, || Ok(self.pager.is_captured()))
+    fn has_graphs(&self, py: Python<'_>) -> PyResult<bool> {
+        call(py, || Ok(self.pager.has_graphs()))
+    }
+
+    fn is_capturing(&self, py: Python<'_>) -> PyResult<bool> {
+        let stream = self.stream.get(py)?;
+        call(py, || Ok(self.pager.is_capturing(stream)))
     }
 
     fn foresee(&self, py: Python<'_>, step: Step) -> PyResult<()> {

@@ -70,11 +70,38 @@ def test_a_packed_weight_that_a_graph_reads_can_be_saved_and_not_written(x):
     model(x)
     replay = capture(lambda: model(x))
     assert safetensors.torch.save(model.state_dict()) == safetensors.torch.save(plain.state_dict())
-    with pytest.raises(uvm.Error, match="would miss the change"):
+    with pytest.raises(uvm.Error, match="reads its packed form"):
         model[2].weight.mul_(2)
     assert torch.equal(replay(), plain(x))
     offloaded.remove()
-    assert torch.equal(model(x), plain(x))
+    assert torch.equal(model.cuda()(x), plain(x))
+
+
+def test_a_weight_keeps_the_memory_that_a_graph_reads(x, compress):
+    model, other = stack(dtype=torch.bfloat16), torch.empty(1, dtype=torch.bfloat16, device="cuda")
+    _, plain = offloaded_and_plain(model, "16M", "cuda", compress=compress)
+    model(x)
+
+    def share():
+        x.clone()
+        other.set_(model[2].weight)
+
+    with pytest.raises(uvm.Error, match="other memory"):
+        capture(share)
+    replay = capture(lambda: model(x))
+    with pytest.raises(uvm.Error, match="other memory"):
+        share()
+    assert torch.equal(replay(), plain(x))
+
+
+def test_a_graph_can_choose_from_a_packed_table():
+    model = nn.ParameterList([torch.randn(16, 1024, 512, dtype=torch.bfloat16)])
+    _, plain = offloaded_and_plain(model, "20M", "cuda", compress=True)
+    chosen = torch.tensor([3], device="cuda")
+    assert torch.equal(model[0][chosen], plain[0][chosen])
+    replay = capture(lambda: model[0][chosen])
+    chosen += 9
+    assert torch.equal(replay(), plain[0][chosen])
 
 
 def test_the_weights_outlast_a_graph_that_is_running(x):

@@ -85,6 +85,8 @@ def test_what_a_graph_may_use_stays_until_the_pager_is_closed(gpu):
     model.passes(6)
     model.pager.rebudget(-100 * MIB)
     assert all(map(model.is_resident, [0, 1, 2, 3, 4, 7]))
+    with pytest.raises(uvm.Error, match="leaves no room"):
+        model.pager.expose((8, 9, 10))
     model.pager.close()
     assert model.pager.rebudget(-100 * MIB)
     assert model.pager.budget() == 4 * MIB
@@ -96,5 +98,13 @@ def test_a_graph_is_refused_weights_that_do_not_fit(gpu):
         for use in (lambda: model.passes(1), lambda: model.pager.expose((0,))):
             with pytest.raises(uvm.Error, match="they take 24 MiB: raise the budget of 16 MiB"):
                 use()
-    assert not model.pager.is_captured()
+    assert not model.pager.has_graphs()
     assert model.passes(2) >= SEGMENTS
+
+
+def test_a_capture_can_take_back_memory_that_was_given_up(gpu):
+    model = Model(gpu, STEPS[:5])
+    assert model.pager.rebudget(-100 * MIB)
+    with capturing(model):
+        assert model.pager.rebudget(100 * MIB)
+        assert model.pager.operate((4,), (), model.is_resident, 4)

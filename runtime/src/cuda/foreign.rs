@@ -35,7 +35,7 @@ pub unsafe fn order_streams(
 /// # Safety
 ///
 /// It is null or a live stream of `gpu`.
-pub unsafe fn is_captured(gpu: &Device, stream: cu::CUstream) -> Result<bool> {
+pub unsafe fn is_capturing(gpu: &Device, stream: cu::CUstream) -> Result<bool> {
     let none = cu::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
     let mut status = none;
     // The default stream cannot be captured.

@@ -15,7 +15,7 @@ pub use uvm::{
 };
 
 use crate::cuda::Reach;
-pub use crate::cuda::foreign::{is_captured, launch_on, order_streams};
+pub use crate::cuda::foreign::{is_capturing, launch_on, order_streams};
 pub use crate::runtime::check_not_freed;
 use crate::{Builder, Device, DeviceKind, Event, Result, Runtime};
 

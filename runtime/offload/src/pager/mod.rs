@@ -110,8 +110,13 @@ impl Pager {
     }
 
     /// Whether a CUDA graph may be using the weights.
-    pub fn is_captured(&self) -> bool {
+    pub fn has_graphs(&self) -> bool {
         !self.state.lock().captured.is_empty()
+    }
+
+    /// Whether the work on `stream` goes into a graph, instead of running.
+    pub fn is_capturing(&self, stream: Option<CudaStream>) -> bool {
+        stream.is_some_and(|stream| stream.is_capturing(&self.device))
     }
 
     /// Has `step` follow the next operation's segments to the device, if there is room. It is wanted
@@ -131,7 +136,7 @@ impl Pager {
         if !written.is_empty() && self.is_capturing(stream) {
             fail!(InvalidOperation, "a CUDA graph cannot write offloaded weights: try `uvm exec`");
         }
-        let stream = self.unless_capturing(&mut state, &step, stream)?;
+        let stream = self.note_capture(&mut state, &step, stream)?;
         if written.is_empty() && state.keeps(&step) {
             return self.begin(state, Claim::new(Step::new(), false), &[], stream);
         }
@@ -146,7 +151,7 @@ impl Pager {
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
         let mut state = self.state.lock();
-        let stream = self.unless_capturing(&mut state, &step, stream)?;
+        let stream = self.note_capture(&mut state, &step, stream)?;
         if !self.is_calling() {
             let plan = state.habits.as_mut().map(|habits| habits.begin_pass(module));
             state.begin_pass(plan.unwrap_or_default());
@@ -158,7 +163,7 @@ impl Pager {
     /// Makes `step` readable through its addresses, until a module's call next ends.
     pub fn expose(&self, step: Step, stream: Option<CudaStream>) -> Result<()> {
         let (mut state, thread) = (self.state.lock(), thread::current().id());
-        let stream = self.unless_capturing(&mut state, &step, stream)?;
+        let stream = self.note_capture(&mut state, &step, stream)?;
         if state.keeps(&step) {
             return Ok(());
         }
@@ -170,6 +175,13 @@ impl Pager {
                 state.holds.insert(segment, self.device.runtime().hold(self.region(segment))?);
             }
             return Ok(());
+        }
+        if !state.captured.is_empty() && !state.fits(&step) {
+            fail!(
+                OutOfDeviceMemory,
+                "a CUDA graph keeps the packed weights on the device, and leaves no room for this one \
+                 to be unpacked there: raise the budget, or call remove() first"
+            );
         }
         // A kernel takes several addresses.
         let earlier = state.exposed.get(&thread).cloned().unwrap_or_default();
@@ -186,13 +198,14 @@ impl Pager {
     /// Changes the budget to what the weights take now and `spare` bytes, or to the nearest that is
     /// possible. Says whether that was a change. Memory is free for others when it returns.
     pub fn rebudget(&self, spare: isize, stream: Option<CudaStream>) -> Result<bool> {
-        if self.is_capturing(stream) {
-            return Ok(false);
-        }
         let (mut state, size) = (self.state.lock(), self.device.extent());
         let resident = self.device.runtime().query(&self.weights)?.bytes_at(self.device.location());
         let wanted = resident.saturating_add_signed(spare) / size;
-        let least = state.in_use().len().max(FEWEST_SEGMENTS);
+        // Giving memory up waits for the GPU, which a capture forbids.
+        let least = match self.is_capturing(stream) {
+            true => state.capacity,
+            false => state.in_use().len().max(FEWEST_SEGMENTS),
+        };
         self.resize(&mut state, wanted.max(least), stream)
     }
 
@@ -205,13 +218,15 @@ impl Pager {
         self.update(&mut state);
     }
 
-    fn is_capturing(&self, stream: Option<CudaStream>) -> bool {
-        stream.is_some_and(|stream| stream.is_captured(&self.device))
+    /// The stream whose work so far may be using the weights. One that is being captured cannot be
+    /// waited for, and PyTorch waits for the GPU before a capture.
+    fn busy_stream(&self, state: &State) -> Option<CudaStream> {
+        state.stream.filter(|&stream| !self.is_capturing(Some(stream)))
     }
 
-    /// The stream on which `step` is about to be used. If that work goes into a graph instead, there
-    /// is none, and the step stays for good.
-    fn unless_capturing(
+    /// If `stream` is being captured, keeps `step` and all the weights for good, or fails. Returns
+    /// the stream only if its work really runs.
+    fn note_capture(
         &self,
         state: &mut State,
         step: &[Segment],
@@ -235,11 +250,12 @@ impl Pager {
         Ok(None)
     }
 
-    /// Waits for the graphs that are running, on whatever stream, and lets their segments go.
+    /// Waits for the graphs that are running, on whatever stream, and lets their segments go. They
+    /// stay if the GPU cannot be waited for, as during another capture.
     fn end_graphs(&self, state: &mut State) {
-        if !mem::take(&mut state.captured).is_empty() {
-            // A GPU that has failed runs nothing.
-            _ = internal::wait_for_gpu_at(self.device.runtime(), self.weights.as_ptr().addr());
+        let (runtime, address) = (self.device.runtime(), self.weights.as_ptr().addr());
+        if !state.captured.is_empty() && internal::wait_for_gpu_at(runtime, address).is_ok() {
+            state.captured.clear();
         }
     }
 
@@ -352,18 +368,19 @@ impl Pager {
         state.requested = None;
         let mut is_wanted = vec![false; state.requests.len()];
         wanted.clone().for_each(|segment| is_wanted[segment] = true);
+        let stream = self.busy_stream(state);
         let unwanted = state.requests.iter_mut().zip(is_wanted).filter(|&(_, wanted)| !wanted);
-        unwanted.filter_map(|(request, _)| request.take()).for_each(|it| it.end(state.stream));
+        unwanted.filter_map(|(request, _)| request.take()).for_each(|it| it.end(stream));
         for segment in wanted {
             state.requests[segment].get_or_insert_with(|| self.request(segment, Access::Read));
         }
     }
 
     fn follow(&self, state: &mut State, stream: Option<CudaStream>) -> Result<()> {
-        match stream.and_then(|new| Some((new, state.stream.replace(new)?))) {
-            Some((new, old)) if new != old => new.follow(old, &self.device),
-            _ => Ok(()),
-        }
+        let Some(new) = stream.filter(|&new| state.stream != Some(new)) else { return Ok(()) };
+        let old = self.busy_stream(state);
+        state.stream = Some(new);
+        old.map_or(Ok(()), |old| new.follow(old, &self.device))
     }
 
     fn request(&self, segment: Segment, access: Access) -> Request {
@@ -385,6 +402,8 @@ impl Drop for Pager {
             // The last kernels may still be reading what is about to be freed.
             let mut state = self.state.lock();
             self.end_graphs(&mut state);
+            let State { captured, requests, .. } = &mut *state;
+            captured.iter().for_each(|&segment| mem::forget(requests[segment].take()));
             self.keep(&mut state, iter::empty());
         }
     }

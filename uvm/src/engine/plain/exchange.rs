@@ -309,15 +309,18 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    /// Waits for the copies. An extent whose copy may have failed goes back to where it was.
+    /// Waits for the copies. An extent whose copy may have failed goes back to where it was, and so
+    /// does an arrival that cannot be mapped.
     fn land(&mut self) -> Result<()> {
         let Engines { inbound, outbound, .. } = self.engines;
         let (sent, fetched) = (outbound.synchronize(DOING), inbound.synchronize(DOING));
         for Leaving { id, block, .. } in self.leaving.drain(..) {
             self.table.rebind(id, Some(block));
         }
-        if fetched.is_err() {
-            self.arriving.drain(..).for_each(|id| drop(self.table.rebind(id, None)));
+        let is_lost =
+            |id: &mut ExtentId| fetched.is_err() || self.table.extent(*id).try_show().is_err();
+        for id in self.arriving.extract_if(.., is_lost).collect::<Vec<_>>() {
+            self.table.rebind(id, None);
         }
         sent.and(fetched)
     }

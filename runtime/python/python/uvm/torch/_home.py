@@ -3,6 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable
+from typing import NoReturn
 
 import torch
 
@@ -19,6 +20,8 @@ _storage_id = torch._C._storage_address  # type: ignore[attr-defined, unused-ign
 
 SLICE = 16 * MIB
 """A large weight is copied this much at a time, so that it never exists twice."""
+
+_BEFORE_OR_AFTER = "do that before the capture, or call remove() on what offload() returned first"
 
 
 class Home:
@@ -88,7 +91,9 @@ class Home:
         """Puts the bytes at their own addresses for good, where they can be written."""
         with self._unpacking, torch.inference_mode(False):
             if (packed := self.packed) is not None:
-                self._is_packed_in_graph = self.pager.is_captured()
+                if self.pager.is_capturing():
+                    _refuse("unpacked for good during a capture: do the same work once before it")
+                self._is_packed_in_graph = self.pager.has_graphs()
                 for start in range(0, len(self.place), SLICE):
                     span = range(len(self.place))[start : start + SLICE]
                     self.write(span, packed.read(span))
@@ -103,15 +108,13 @@ class Home:
         """Unpacks the bytes, or raises `Error` if a write would go unseen."""
         self.unpack()
         if self._is_packed_in_graph:
-            raise Error(
-                "a CUDA graph reads this weight in its compressed form, and would miss the change: "
-                "write it before the capture, or call remove() on what offload() returned first",
-                ErrorKind.INVALID_OPERATION,
-            )
+            _refuse(f"written, since a CUDA graph reads its packed form: {_BEFORE_OR_AFTER}")
 
     def move_out(self, tensors: Iterable[torch.Tensor], device: torch.device) -> None:
         """Points those of `tensors` that lie here at one ordinary copy of the bytes."""
         if inside := list(filter(self.holds, tensors)):
+            if self.pager.has_graphs() or self.pager.is_capturing():
+                _refuse(f"given other memory, since a CUDA graph reads it: {_BEFORE_OR_AFTER}")
             size = len(self.place)
             with torch.inference_mode(False):
                 copy = torch.empty(size, dtype=torch.uint8, device=device)
@@ -122,6 +125,10 @@ class Home:
     def vacate(self, device: torch.device) -> None:
         """Moves out every tensor that lies here."""
         self.move_out(list(self.tensors.values()), device)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise Error(f"this offloaded weight cannot be {what}", ErrorKind.INVALID_OPERATION)
 
 
 def _point(tensors: list[torch.Tensor], memory: torch.Tensor) -> None:

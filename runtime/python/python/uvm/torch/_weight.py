@@ -269,7 +269,8 @@ def _count_parts(tensor: torch.Tensor) -> int:
         return 0
     is_paged = home.store.size > home.pager.budget()
     is_worth_it = len(home.step) >= PARTS and (is_paged or (home.packed and tensor.dim() > 2))
-    return len(home.step) if is_worth_it else 0
+    # Finding the parts waits for the GPU, which a capture forbids.
+    return len(home.step) if is_worth_it and not home.pager.is_capturing() else 0
 
 
 def _guarded(result: Any, homes: list[Home]) -> Any:
