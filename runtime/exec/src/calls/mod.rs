@@ -5,6 +5,7 @@
 mod allocate;
 mod copy;
 mod hints;
+mod kernel;
 pub(crate) mod lookup;
 mod pointers;
 mod queue;

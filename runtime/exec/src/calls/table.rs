@@ -8,7 +8,8 @@ use std::ffi::{c_char, c_void};
 
 use super::copy::Order::{Queues, Waits};
 use super::copy::{Flat, Solid};
-use super::queue::{Configuration, Kernel};
+use super::kernel::Kernel;
+use super::queue::Configuration;
 use super::virtual_memory::{Rights, Wanted};
 use super::{
     Call, Place, Properties, Status, allocate, copy, hints, lookup, pointers, queue, virtual_memory,

@@ -291,7 +291,11 @@ impl Table {
         if self.launches.is_multiple_of(MEMORY) {
             self.pointers.retain(|_, seen| *seen + MEMORY > self.launches);
         }
+        // Most words are small numbers, and a launch can have hundreds.
+        let lowest = self.windows.keys().next().map_or(usize::MAX, |first| first.address());
+        let highest = self.windows.values().next_back().map_or(0, |last| last.0.addresses().end);
         let mut pointers: Vec<_> = (words.iter().enumerate())
+            .filter(|(_, word)| (lowest..highest).contains(word))
             .filter_map(|(index, &word)| Some((word, Operand(index), self.locate(word)?)))
             .collect();
         pointers.sort_unstable();
