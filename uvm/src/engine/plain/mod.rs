@@ -271,17 +271,18 @@ impl Plain {
         if costs.is_unknown(launch.kind, &absent) {
             return None;
         }
-        let occupants = table.extents().map(|(id, extent)| Occupant {
-            id,
-            chunks: extent.chunks(),
-            resident: extent.is_resident(),
-        });
         let share = table.absent_chunks().min(self.capacity) / BATCHES;
         let chunks = share.max(self.capacity / SMALLEST_BATCHES);
         // The last arrival goes past the end of the batch.
         snapshots.expect(chunks + largest_extent(self.capacity).div_ceil(2));
         let batch =
             Batch { chunks, keeps_free: snapshots.demand(), is_two_way: !snapshots.are_wanted() };
+        let occupants = table.extents().map(|(id, extent)| Occupant {
+            id,
+            chunks: extent.chunks(),
+            resident: extent.is_resident(),
+            has_snapshot: snapshots.of(id).is_some(),
+        });
         let factor = |kind, operand| costs.factor(kind, operand);
         forecast.plan(occupants, factor, || supply.room(), batch).map(Plan)
     }

@@ -49,6 +49,8 @@ pub(super) struct Occupant<Id> {
     pub(super) id: Id,
     pub(super) chunks: usize,
     pub(super) resident: bool,
+    /// Whether it can probably leave without crossing the link.
+    pub(super) has_snapshot: bool,
 }
 
 /// How much one exchange does, in chunks.
@@ -183,13 +185,13 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
             Some(period) => (period, PERIODS),
             None => (RECENT.min(self.history.len()), 1),
         };
-        let future = Future { timelines: self.timelines(length, factor), periods };
+        let future = Future { timelines: self.timelines(length, factor), periods, length };
         let room = room();
         let mut swap = future.choose(&absent, &resident, &missed, room, batch);
         if swap.is_some() {
             self.calm = 0;
         } else if periods > 1 && self.calm >= length {
-            let spread = || future.spread(&absent, &resident, &missed, length);
+            let spread = || future.spread(&absent, &resident, &missed);
             swap = future.fill(&absent, room).or_else(spread);
         }
         self.resting = if swap.is_none() { length / EFFORT } else { 0 };
@@ -243,6 +245,8 @@ impl<Id: Copy + Eq + Hash> Forecast<Id> {
 struct Future<Id> {
     timelines: FxHashMap<Id, Timeline>,
     periods: usize,
+    /// The launches of one period.
+    length: usize,
 }
 
 impl<Id: Copy + Eq + Hash> Future<Id> {
@@ -251,8 +255,9 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         self.timelines.get(&id).unwrap_or(&UNUSED)
     }
 
-    fn due(&self, id: Id) -> Option<(usize, usize)> {
-        self.of(id).due(self.periods)
+    /// In launches from now.
+    fn due(&self, id: Id) -> Option<usize> {
+        self.of(id).due(self.periods).map(|(period, time)| period * self.length + time)
     }
 
     fn choose(
@@ -267,10 +272,12 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         let (mut absent, mut resident) = (absent.to_vec(), resident.to_vec());
         absent.retain(|it| self.due(it.id).is_some());
         absent.sort_by_cached_key(|it| (!missed.contains(&it.id), self.due(it.id)));
-        // The best victim comes last: the one that is due last, or else is used least.
+        // The best victim comes last: the one that is due last for what it costs, or else is used
+        // least. With a snapshot it crosses the link once, and without one twice.
         resident.sort_by_cached_key(|it| {
             let total = self.of(it.id).total();
-            (self.due(it.id).unwrap_or((usize::MAX, 0)), Reverse(total.to_bits()))
+            let absence = self.due(it.id).map(|due| due << u8::from(it.has_snapshot));
+            (absence.unwrap_or(usize::MAX), Reverse(total.to_bits()))
         });
 
         let (mut arrivals, mut victims, mut brought) = (Vec::<Occupant<Id>>::new(), Vec::new(), 0);
@@ -309,8 +316,8 @@ impl<Id: Copy + Eq + Hash> Future<Id> {
         absent: &[Occupant<Id>],
         resident: &[Occupant<Id>],
         missed: &[Id],
-        period: usize,
     ) -> Option<Swap<Id>> {
+        let period = self.length;
         let arrival =
             absent.iter().filter(|it| missed.contains(&it.id)).max_by_key(|it| it.chunks)?;
         let (_, weight) = self.of(arrival.id).only_use().filter(|&(_, it)| it * ALIKE >= 1.0)?;

@@ -4,6 +4,8 @@ use super::*;
 
 const READS_ONCE: usize = 1;
 const REUSES: usize = 8;
+/// In [`first_swap`], the extents from this one on have snapshots.
+const SNAPSHOTS: usize = 5;
 const BATCH: Batch = Batch { chunks: 5, keeps_free: 0, is_two_way: true };
 
 /// A card with extents of one chunk. A launch's function is its factor.
@@ -36,7 +38,8 @@ impl Card {
                 Kind::new(*function, [0; 6], 0),
                 uses.iter().map(|&id| (id, Operand(0), self.share)),
             );
-            let occupant = |(id, &resident)| Occupant { id, chunks: 1, resident };
+            let occupant =
+                |(id, &resident)| Occupant { id, chunks: 1, resident, has_snapshot: false };
             let room = self.capacity - self.resident.iter().filter(|&&is| is).count();
             let occupants = self.resident.iter().enumerate().map(occupant);
             let factor = |kind: Kind, _| kind.function as f32;
@@ -128,7 +131,12 @@ fn first_swap(
     for &(function, uses) in launches.iter().cycle().take(2 * launches.len() + 1) {
         forecast.note(Kind::new(function, [0; 6], 0), uses.iter().map(|&id| (id, Operand(0), 1.0)));
     }
-    let occupant = |id| Occupant { id, chunks: 1, resident: resident.contains(&id) };
+    let occupant = |id| Occupant {
+        id,
+        chunks: 1,
+        resident: resident.contains(&id),
+        has_snapshot: id >= SNAPSHOTS,
+    };
     let (occupants, batch) = ((0..extents).map(occupant), Batch { chunks: batch, ..BATCH });
     let swap = forecast.plan(occupants, |kind, _| kind.function as f32, || 0, batch)?;
     Some((swap.arrivals, swap.victims))
@@ -144,6 +152,16 @@ fn a_slight_use_leaves_the_exchange_to_the_launch_that_needs_it() {
 fn what_comes_early_displaces_nothing_that_is_needed_before_it() {
     let launches: [(_, &[_]); _] = [(REUSES, &[0]), (REUSES, &[1]), (4 * REUSES, &[2])];
     assert_eq!(first_swap(&launches, 4, &[1, 3], 2), Some((vec![0], vec![3])));
+}
+
+#[test]
+fn a_victim_with_a_snapshot_goes_first_unless_it_is_needed_twice_as_soon() {
+    let victims = |order: [usize; 6]| {
+        let launches = order.each_ref().map(|id| (REUSES, std::slice::from_ref(id)));
+        first_swap(&launches, 6, &[1, 2, 3, 4, SNAPSHOTS], 1).unwrap().1
+    };
+    assert_eq!(victims([0, 1, 2, SNAPSHOTS, 3, 4]), [SNAPSHOTS]);
+    assert_eq!(victims([0, 1, SNAPSHOTS, 2, 3, 4]), [4]);
 }
 
 #[test]
