@@ -293,6 +293,23 @@ def test_a_weight_outlasts_a_stream_that_its_module_has_left_behind():
     assert all(map(torch.equal, outputs, [layer.weight * x for layer in plain]))
 
 
+@pytest.mark.usefixtures("gpu")
+def test_a_kernel_can_read_weights_beyond_the_budget_through_their_addresses(compress):
+    cupy = pytest.importorskip("cupy")
+    model = nn.Sequential(*(nn.Linear(2048, 2048, False, dtype=torch.half) for _ in range(2)))
+    _, plain = offloaded_and_plain(model, "4M", "cuda", compress=compress)
+    x = torch.randn(2048, dtype=torch.half, device="cuda")
+
+    def seen(layer):
+        memory = cupy.cuda.UnownedMemory(layer.weight.data_ptr(), layer.weight.nbytes, None, 0)
+        return cupy.ndarray(layer.weight.shape, "float16", cupy.cuda.MemoryPointer(memory, 0))
+
+    for _ in range(2):
+        assert torch.equal(model(x), plain(x))
+        total = torch.from_dlpack(seen(model[0]) + seen(model[1]))
+        assert torch.equal(total, plain[0].weight + plain[1].weight)
+
+
 def test_a_dropped_model_is_freed(device):
     model = stack(4)
     offloaded = offload(model, "6M", device=device)

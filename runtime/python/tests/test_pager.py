@@ -29,6 +29,10 @@ class Model:
     def is_resident(self, segment):
         return 0 in self.rt.query(self.weights[segment : segment + 1]).chunks[0]
 
+    def is_reachable(self, segment):
+        info = self.rt.query(self.weights[segment : segment + 1])
+        return info.bytes_at(0) + info.bytes_in_place > 0
+
     def passes(self, count):
         """Returns how many segments were brought."""
 
@@ -60,6 +64,27 @@ def test_memory_is_given_back_at_once_and_can_be_taken_again(model):
     assert model.pager.budget() == 16 * MIB
 
 
+def test_a_gpu_reaches_a_weight_that_exceeds_the_budget_through_its_address(gpu):
+    model = Model(gpu)
+    for _ in range(3):
+        model.passes(2)
+        model.pager.expose(tuple(range(1, SEGMENTS)))
+        model.pager.expose((0,))
+        assert all(map(model.is_reachable, range(SEGMENTS)))
+    model.passes(1)
+    assert model.rt.query(model.weights).bytes_in_place == 0
+
+
+def test_an_address_does_not_end_the_few_before_it(gpu):
+    model = Model(gpu)
+    assert model.pager.rebudget(-100 * MIB)
+    for latest in range(2 * SEGMENTS):
+        model.pager.expose((latest % SEGMENTS,))
+        assert all(
+            model.is_reachable(it % SEGMENTS) for it in range(max(latest - 7, 0), latest + 1)
+        )
+
+
 @contextlib.contextmanager
 def capturing(model):
     """Has the model's work go to a stream that is being captured. The capture must survive."""
@@ -85,8 +110,8 @@ def test_what_a_graph_may_use_stays_until_the_pager_is_closed(gpu):
     model.passes(6)
     model.pager.rebudget(-100 * MIB)
     assert all(map(model.is_resident, [0, 1, 2, 3, 4, 7]))
-    with pytest.raises(uvm.Error, match="leaves no room"):
-        model.pager.expose((8, 9, 10))
+    model.pager.expose((8, 9, 10))
+    assert all(map(model.is_reachable, [0, 1, 2, 3, 4, 7, 8, 9, 10]))
     model.pager.close()
     assert model.pager.rebudget(-100 * MIB)
     assert model.pager.budget() == 4 * MIB

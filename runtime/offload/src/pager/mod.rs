@@ -28,6 +28,8 @@ use crate::{CudaStream, ModuleId, Segment, Step};
 
 /// The pager gives up no memory below this many segments.
 const FEWEST_SEGMENTS: usize = 2;
+/// One kernel is taken to have the addresses of this many weights at most.
+const ADDRESSES: usize = 8;
 
 /// Moves the segments of one model's weights.
 ///
@@ -160,7 +162,8 @@ impl Pager {
         self.begin(state, Claim::new(step, true), &[], stream)
     }
 
-    /// Makes `step` readable through its addresses, until a module's call next ends.
+    /// Makes `step` readable through its addresses, like the last few that were, until other weights
+    /// are used or a module's call ends.
     pub fn expose(&self, step: Step, stream: Option<CudaStream>) -> Result<()> {
         let (mut state, thread) = (self.state.lock(), thread::current().id());
         let stream = self.note_capture(&mut state, &step, stream)?;
@@ -176,23 +179,40 @@ impl Pager {
             }
             return Ok(());
         }
-        if !state.captured.is_empty() && !state.fits(&step) {
-            fail!(
-                OutOfDeviceMemory,
-                "a CUDA graph keeps the packed weights on the device, and leaves no room for this one \
-                 to be unpacked there: raise the budget, or call remove() first"
-            );
+        let mut latest = state.exposed.get(&thread).cloned().unwrap_or_default();
+        latest.retain(|earlier| *earlier != step);
+        latest.push_front(step.clone());
+        latest.truncate(ADDRESSES);
+        let all = union(latest.iter().flatten());
+        self.follow(&mut state, stream)?;
+        let fits = state.fits(&all);
+        // A request could wait for ever behind a loan in place.
+        if stream.is_some() && !(fits && state.in_place.is_empty()) {
+            return self.lend_in_place(&mut state, &step);
+        } else if !fits {
+            // A thread device faults on it.
+            return Ok(());
         }
-        // A kernel takes several addresses.
-        let earlier = state.exposed.get(&thread).cloned().unwrap_or_default();
-        let both = union(earlier.iter().chain(&step));
-        let is_new = both != earlier;
-        if let Some(step) = [both, step].into_iter().find(|step| is_new && state.fits(step)) {
-            self.wait_for_room(&mut state, &step, stream)?;
-            state.exposed.insert(thread, step.clone());
-            self.bring(&mut state, &step).inspect_err(|_| _ = state.exposed.remove(&thread))?;
-        }
+        state.exposed.remove(&thread);
+        self.wait_for_room(&mut state, &all, stream)?;
+        state.exposed.insert(thread, latest);
+        self.bring(&mut state, &all).map(drop).inspect_err(|_| _ = state.exposed.remove(&thread))
+    }
+
+    /// Lets the GPU read `step` wherever it is.
+    fn lend_in_place(&self, state: &mut State, step: &[Segment]) -> Result<()> {
+        let ranges: Vec<_> = step.iter().map(|&it| (self.region(it), Access::Read)).collect();
+        state.in_place.push_front(internal::exec::lend_to_work(&self.device, Some(&ranges))?);
+        self.end_in_place(state, ADDRESSES);
         Ok(())
+    }
+
+    /// Ends those loans, other than the latest `kept`.
+    fn end_in_place(&self, state: &mut State, kept: usize) {
+        while state.in_place.len() > kept {
+            let (loan, stream) = (state.in_place.pop_back(), self.busy_stream(state));
+            stream.zip(loan).into_iter().for_each(|(stream, loan)| stream.end(loan));
+        }
     }
 
     /// Changes the budget to what the weights take now and `spare` bytes, or to the nearest that is
@@ -213,6 +233,7 @@ impl Pager {
     pub fn close(&self) {
         let mut state = self.state.lock();
         self.end_graphs(&mut state);
+        self.end_in_place(&mut state, 0);
         state.habits = None;
         state.begin_pass(Arc::default());
         self.update(&mut state);
@@ -271,6 +292,7 @@ impl Pager {
             self.follow(state, stream)?;
             self.update(state);
         }
+        self.end_in_place(state, 0);
         // The loans that were let go end when the GPU gets to them.
         while !internal::resize(&self.device, capacity * size)? {
             thread::sleep(Duration::from_millis(1));
@@ -290,12 +312,13 @@ impl Pager {
         self.calls.fetch_add(claim.is_call.into(), Ordering::Relaxed);
         state.claims.push(claim);
         let brought = if step.is_empty() { Ok(None) } else { self.bring(&mut state, &step) };
+        let written = written.iter().take_while(|_| brought.is_ok());
+        let writes: Vec<_> = written.map(|&segment| self.request(segment, Access::Write)).collect();
+        let granted = writes.iter().try_for_each(|it| self.lender.wait(it));
         drop(state);
-        let mut begun =
-            Use { pager: self, claim: number, stream, position: None, writes: Vec::new() };
+        let mut begun = Use { pager: self, claim: number, stream, position: None, writes };
         begun.position = brought?;
-        begun.writes.extend(written.iter().map(|&segment| self.request(segment, Access::Write)));
-        begun.writes.iter().try_for_each(|it| self.lender.wait(it)).map(|()| begun)
+        granted.map(|()| begun)
     }
 
     fn wait_for_room(
@@ -333,6 +356,7 @@ impl Pager {
 
     /// Waits until `step`, which is in use, is on the device. Returns its position in the plan.
     fn bring(&self, state: &mut State, step: &[Segment]) -> Result<Option<usize>> {
+        self.end_in_place(state, 0);
         state.habits.iter_mut().for_each(|habits| habits.note(step));
         let position = state.plan.find(step, state.position);
         state.position = position.unwrap_or(state.position);
@@ -402,6 +426,7 @@ impl Drop for Pager {
             // The last kernels may still be reading what is about to be freed.
             let mut state = self.state.lock();
             self.end_graphs(&mut state);
+            self.end_in_place(&mut state, 0);
             let State { captured, requests, .. } = &mut *state;
             captured.iter().for_each(|&segment| mem::forget(requests[segment].take()));
             self.keep(&mut state, iter::empty());

@@ -1,12 +1,13 @@
 //! What a pager knows, behind its lock: who needs which segments, and what has been asked for.
 
+use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
 use rustc_hash::FxHashMap;
-use uvm_runtime::Hold;
+use uvm_runtime::{Hold, Loan};
 
 use crate::habits::Habits;
 use crate::lender::Request;
@@ -24,8 +25,10 @@ pub(super) struct State {
     pub(super) position: usize,
     /// Each thread's claims, the innermost last.
     pub(super) claims: Vec<Claim>,
-    /// What each thread has been given the addresses of.
-    pub(super) exposed: FxHashMap<ThreadId, Step>,
+    /// What each thread has lately been given the addresses of, the latest first.
+    pub(super) exposed: FxHashMap<ThreadId, VecDeque<Step>>,
+    /// The same for what found no room on a GPU. They end before anything is waited for.
+    pub(super) in_place: VecDeque<Loan>,
     /// What CUDA graphs may use, at any time.
     pub(super) captured: Step,
     /// What is likely to be used soon, whatever the plan says.
@@ -79,7 +82,7 @@ impl State {
 
     pub(super) fn in_use(&self) -> Step {
         let claimed = self.claims.iter().map(|claim| &claim.step);
-        union(claimed.chain(self.exposed.values()).flatten().chain(&self.captured))
+        union(claimed.chain(self.exposed.values().flatten()).flatten().chain(&self.captured))
     }
 
     /// The segments that are expected next, other than pinned ones.
