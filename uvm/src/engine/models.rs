@@ -51,6 +51,7 @@ impl Rig {
                 kept: None,
                 insists: false,
                 thrifty: false,
+                stays: false,
             },
         );
         self.machine.lock().touch_on_gpu(chunk(0), Write);

@@ -4,10 +4,10 @@
 //! what the pager has let go. There are never more of them than the device holds, so each request is
 //! granted once the GPU has finished with what was let go before it.
 //!
-//! The launches of a CUDA graph cannot be seen, so from its capture on all the weights stay.
-//!
 //! No lock is held while the program computes, so its threads may wait for each other.
 
+mod addresses;
+mod graphs;
 mod state;
 
 use std::sync::Arc;
@@ -28,8 +28,6 @@ use crate::{CudaStream, ModuleId, Segment, Step};
 
 /// The pager gives up no memory below this many segments.
 const FEWEST_SEGMENTS: usize = 2;
-/// One kernel is taken to have the addresses of this many weights at most.
-const ADDRESSES: usize = 8;
 
 /// Moves the segments of one model's weights.
 ///
@@ -111,16 +109,6 @@ impl Pager {
         self.calls.load(Ordering::Relaxed) > 0
     }
 
-    /// Whether a CUDA graph may be using the weights.
-    pub fn has_graphs(&self) -> bool {
-        !self.state.lock().captured.is_empty()
-    }
-
-    /// Whether the work on `stream` goes into a graph, instead of running.
-    pub fn is_capturing(&self, stream: Option<CudaStream>) -> bool {
-        stream.is_some_and(|stream| stream.is_capturing(&self.device))
-    }
-
     /// Has `step` follow the next operation's segments to the device, if there is room. It is wanted
     /// until another is foreseen, or a module's call ends.
     pub fn foresee(&self, step: Step) {
@@ -162,59 +150,6 @@ impl Pager {
         self.begin(state, Claim::new(step, true), &[], stream)
     }
 
-    /// Makes `step` readable through its addresses, like the last few that were, until other weights
-    /// are used or a module's call ends.
-    pub fn expose(&self, step: Step, stream: Option<CudaStream>) -> Result<()> {
-        let (mut state, thread) = (self.state.lock(), thread::current().id());
-        let stream = self.note_capture(&mut state, &step, stream)?;
-        if state.keeps(&step) {
-            return Ok(());
-        }
-        if self.device.ordinal().is_none() && state.claims.is_empty() {
-            // The address may be for a system call, which cannot fault.
-            state.exposed.clear();
-            self.keep(&mut state, iter::empty());
-            for segment in step {
-                state.holds.insert(segment, self.device.runtime().hold(self.region(segment))?);
-            }
-            return Ok(());
-        }
-        let mut latest = state.exposed.get(&thread).cloned().unwrap_or_default();
-        latest.retain(|earlier| *earlier != step);
-        latest.push_front(step.clone());
-        latest.truncate(ADDRESSES);
-        let all = union(latest.iter().flatten());
-        self.follow(&mut state, stream)?;
-        let fits = state.fits(&all);
-        // A request could wait for ever behind a loan in place.
-        if stream.is_some() && !(fits && state.in_place.is_empty()) {
-            return self.lend_in_place(&mut state, &step);
-        } else if !fits {
-            // A thread device faults on it.
-            return Ok(());
-        }
-        state.exposed.remove(&thread);
-        self.wait_for_room(&mut state, &all, stream)?;
-        state.exposed.insert(thread, latest);
-        self.bring(&mut state, &all).map(drop).inspect_err(|_| _ = state.exposed.remove(&thread))
-    }
-
-    /// Lets the GPU read `step` wherever it is.
-    fn lend_in_place(&self, state: &mut State, step: &[Segment]) -> Result<()> {
-        let ranges: Vec<_> = step.iter().map(|&it| (self.region(it), Access::Read)).collect();
-        state.in_place.push_front(internal::exec::lend_to_work(&self.device, Some(&ranges))?);
-        self.end_in_place(state, ADDRESSES);
-        Ok(())
-    }
-
-    /// Ends those loans, other than the latest `kept`.
-    fn end_in_place(&self, state: &mut State, kept: usize) {
-        while state.in_place.len() > kept {
-            let (loan, stream) = (state.in_place.pop_back(), self.busy_stream(state));
-            stream.zip(loan).into_iter().for_each(|(stream, loan)| stream.end(loan));
-        }
-    }
-
     /// Changes the budget to what the weights take now and `spare` bytes, or to the nearest that is
     /// possible. Says whether that was a change. Memory is free for others when it returns.
     pub fn rebudget(&self, spare: isize, stream: Option<CudaStream>) -> Result<bool> {
@@ -233,51 +168,11 @@ impl Pager {
     pub fn close(&self) {
         let mut state = self.state.lock();
         self.end_graphs(&mut state);
-        self.end_in_place(&mut state, 0);
         state.habits = None;
+        state.addresses.clear();
+        state.exposed.clear();
         state.begin_pass(Arc::default());
         self.update(&mut state);
-    }
-
-    /// The stream whose work so far may be using the weights. One that is being captured cannot be
-    /// waited for, and PyTorch waits for the GPU before a capture.
-    fn busy_stream(&self, state: &State) -> Option<CudaStream> {
-        state.stream.filter(|&stream| !self.is_capturing(Some(stream)))
-    }
-
-    /// If `stream` is being captured, keeps `step` and all the weights for good, or fails. Returns
-    /// the stream only if its work really runs.
-    fn note_capture(
-        &self,
-        state: &mut State,
-        step: &[Segment],
-        stream: Option<CudaStream>,
-    ) -> Result<Option<CudaStream>> {
-        if !self.is_capturing(stream) {
-            return Ok(stream);
-        }
-        let captured = union(state.captured.iter().chain(&self.everything).chain(step));
-        let needed = union(state.in_use().iter().chain(&captured)).len();
-        if needed > state.capacity {
-            let [needed, budget] =
-                [needed, state.capacity].map(|it| Bytes(it * self.device.extent()));
-            fail!(
-                InvalidOperation,
-                "a CUDA graph needs all the weights on the device, and they take {needed}: raise the \
-                 budget of {budget}, compress them, or try `uvm exec`"
-            );
-        }
-        state.captured = captured;
-        Ok(None)
-    }
-
-    /// Waits for the graphs that are running, on whatever stream, and lets their segments go. They
-    /// stay if the GPU cannot be waited for, as during another capture.
-    fn end_graphs(&self, state: &mut State) {
-        let (runtime, address) = (self.device.runtime(), self.weights.as_ptr().addr());
-        if !state.captured.is_empty() && internal::wait_for_gpu_at(runtime, address).is_ok() {
-            state.captured.clear();
-        }
     }
 
     fn resize(&self, state: &mut State, wanted: usize, stream: Option<CudaStream>) -> Result<bool> {
@@ -292,7 +187,6 @@ impl Pager {
             self.follow(state, stream)?;
             self.update(state);
         }
-        self.end_in_place(state, 0);
         // The loans that were let go end when the GPU gets to them.
         while !internal::resize(&self.device, capacity * size)? {
             thread::sleep(Duration::from_millis(1));
@@ -308,6 +202,10 @@ impl Pager {
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
         let (step, number) = (claim.step.clone(), claim.number);
+        if !state.in_place.is_empty() {
+            // They may be about to end, and their kernels may be on this stream.
+            self.follow(&mut state, stream)?;
+        }
         self.wait_for_room(&mut state, &step, stream)?;
         self.calls.fetch_add(claim.is_call.into(), Ordering::Relaxed);
         state.claims.push(claim);
@@ -356,7 +254,6 @@ impl Pager {
 
     /// Waits until `step`, which is in use, is on the device. Returns its position in the plan.
     fn bring(&self, state: &mut State, step: &[Segment]) -> Result<Option<usize>> {
-        self.end_in_place(state, 0);
         state.habits.iter_mut().for_each(|habits| habits.note(step));
         let position = state.plan.find(step, state.position);
         state.position = position.unwrap_or(state.position);
@@ -372,6 +269,7 @@ impl Pager {
 
     /// Brings the requests in line with what is in use, and with the plan.
     fn update(&self, state: &mut State) {
+        self.end_in_place(state);
         let (in_use, plan) = (state.in_use(), Arc::clone(&state.plan));
         let unpinned = in_use.iter().copied().filter(|&segment| !plan.pins(segment));
         let passing: Vec<_> = unpinned.chain(state.coming()).collect();
@@ -426,7 +324,8 @@ impl Drop for Pager {
             // The last kernels may still be reading what is about to be freed.
             let mut state = self.state.lock();
             self.end_graphs(&mut state);
-            self.end_in_place(&mut state, 0);
+            state.addresses.clear();
+            self.end_in_place(&mut state);
             let State { captured, requests, .. } = &mut *state;
             captured.iter().for_each(|&segment| mem::forget(requests[segment].take()));
             self.keep(&mut state, iter::empty());
@@ -443,7 +342,10 @@ impl Drop for Use<'_> {
         let index = state.claims.iter().rposition(|claim| claim.number == self.claim);
         let claim = state.claims.remove(index.expect("each use has a claim"));
         pager.calls.fetch_sub(claim.is_call.into(), Ordering::Relaxed);
-        let was_exposed = claim.is_call && state.exposed.remove(&claim.thread).is_some();
+        let was_exposed = claim.is_call && state.addresses.remove(&claim.thread).is_some();
+        if was_exposed {
+            state.exposed.remove(&claim.thread);
+        }
         let was_foreseen = claim.is_call && !mem::take(&mut state.foreseen).is_empty();
         let lets_go = was_exposed || was_foreseen || !claim.step.is_empty();
         if lets_go || !claim.is_call {

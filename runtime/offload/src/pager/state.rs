@@ -26,9 +26,10 @@ pub(super) struct State {
     /// Each thread's claims, the innermost last.
     pub(super) claims: Vec<Claim>,
     /// What each thread has lately been given the addresses of, the latest first.
-    pub(super) exposed: FxHashMap<ThreadId, VecDeque<Step>>,
-    /// The same for what found no room on a GPU. They end before anything is waited for.
-    pub(super) in_place: VecDeque<Loan>,
+    pub(super) addresses: FxHashMap<ThreadId, VecDeque<Step>>,
+    /// The part of that which is kept on the device, and the part that a GPU reaches in place.
+    pub(super) exposed: FxHashMap<ThreadId, Step>,
+    pub(super) in_place: FxHashMap<Segment, Loan>,
     /// What CUDA graphs may use, at any time.
     pub(super) captured: Step,
     /// What is likely to be used soon, whatever the plan says.
@@ -82,7 +83,7 @@ impl State {
 
     pub(super) fn in_use(&self) -> Step {
         let claimed = self.claims.iter().map(|claim| &claim.step);
-        union(claimed.chain(self.exposed.values().flatten()).flatten().chain(&self.captured))
+        union(claimed.chain(self.exposed.values()).flatten().chain(&self.captured))
     }
 
     /// The segments that are expected next, other than pinned ones.
@@ -94,6 +95,7 @@ impl State {
     pub(super) fn wanted(&self) -> Vec<Segment> {
         let mut is_listed = vec![false; self.requests.len()];
         let planned = self.plan.pinned().iter().copied().chain(self.coming());
+        let planned = planned.filter(|segment| !self.in_place.contains_key(segment));
         let wanted = self.in_use().into_iter().chain(planned.take_while(|_| self.holds.is_empty()));
         let wanted = wanted.filter(|&segment| !mem::replace(&mut is_listed[segment], true));
         wanted.take(self.capacity).collect()

@@ -55,6 +55,7 @@ fn event() -> impl Strategy<Value = Event> {
             kept: None,
             insists,
             thrifty: false,
+            stays: false,
         })
     };
     prop_oneof![
@@ -400,6 +401,7 @@ fn fetched(rig: &Rig, launches: &[&[(usize, usize)]]) -> Vec<usize> {
             kept: None,
             insists: false,
             thrifty: false,
+            stays: false,
         };
         let before = copied();
         reserve::end(&rig.executor, reserve::lend(&rig.executor, application).unwrap());

@@ -114,7 +114,7 @@ fn a_sparse_lookup_brings_nothing_even_if_there_is_room() {
 #[test]
 fn room_that_is_left_over_goes_to_what_is_used_most_though_that_would_displace_nothing() {
     let mut card = Card { capacity: 2, share: 0.3, ..Card::new(4, 1) };
-    let launches = [0, 1, 2, 3, 2].map(|id| (READS_ONCE, vec![id]));
+    let launches = [(1, 0), (1, 1), (2, 2), (1, 3)].map(|(factor, id)| (factor, vec![id]));
     assert_eq!(card.settled(&launches), Bill { exchanges: 0, brought: 0, missed: 2 });
     assert_eq!(card.resident, [true, false, true, false]);
 }
