@@ -294,20 +294,20 @@ def test_a_weight_outlasts_a_stream_that_its_module_has_left_behind():
 
 
 @pytest.mark.usefixtures("gpu")
-def test_a_kernel_can_read_weights_beyond_the_budget_through_their_addresses(compress):
+def test_a_kernel_can_take_the_addresses_of_two_weights(compress):
     cupy = pytest.importorskip("cupy")
-    model = nn.Sequential(*(nn.Linear(2048, 2048, False, dtype=torch.half) for _ in range(2)))
-    _, plain = offloaded_and_plain(model, "4M", "cuda", compress=compress)
+    model = nn.Sequential(*(nn.Linear(2048, 2048, False, dtype=torch.half) for _ in range(6)))
+    _, plain = offloaded_and_plain(model, "24M", "cuda", compress=compress)
     x = torch.randn(2048, dtype=torch.half, device="cuda")
 
     def seen(layer):
         memory = cupy.cuda.UnownedMemory(layer.weight.data_ptr(), layer.weight.nbytes, None, 0)
         return cupy.ndarray(layer.weight.shape, "float16", cupy.cuda.MemoryPointer(memory, 0))
 
-    for _ in range(2):
-        assert torch.equal(model(x), plain(x))
-        total = torch.from_dlpack(seen(model[0]) + seen(model[1]))
-        assert torch.equal(total, plain[0].weight + plain[1].weight)
+    for first in 0, 2, 4:
+        total = torch.from_dlpack(seen(model[first]) + seen(model[first + 1]))
+        assert torch.equal(total, plain[first].weight + plain[first + 1].weight)
+    assert torch.equal(model(x), plain(x))
 
 
 def test_a_dropped_model_is_freed(device):

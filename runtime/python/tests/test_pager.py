@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import time
 
 import numpy as np
 import pytest
@@ -30,14 +29,11 @@ class Model:
     def is_resident(self, segment):
         return 0 in self.rt.query(self.weights[segment : segment + 1]).chunks[0]
 
-    def keeps_reachable(self, segments):
-        """Whether the GPU can still read them after whatever is not lent has been crowded out."""
-        parts = [self.weights[segment : segment + 1] for segment in range(SEGMENTS)]
-        others = [self.rt.zeroed(2 * MIB, np.uint8) for _ in range(SEGMENTS)]
-        for part in parts + others:
-            self.rt.stream().prefetch(part, self.rt.device()).wait()
-        infos = (self.rt.query(parts[segment]) for segment in segments)
-        return all(info.bytes_at(0) + info.bytes_in_place > 0 for info in infos)
+    def keeps(self, segments):
+        """Whether those are on the device after whatever is not lent has been crowded out."""
+        for other in [self.rt.zeroed(2 * MIB, np.uint8) for _ in range(SEGMENTS)]:
+            self.rt.stream().prefetch(other, self.rt.device()).wait()
+        return all(map(self.is_resident, segments))
 
     def passes(self, count):
         """Returns how many segments were brought."""
@@ -70,40 +66,19 @@ def test_memory_is_given_back_at_once_and_can_be_taken_again(model):
     assert model.pager.budget() == 16 * MIB
 
 
-@pytest.mark.parametrize("planned", [1, SEGMENTS])
-def test_a_gpu_reaches_a_weight_that_exceeds_the_budget_through_its_address(gpu, planned):
-    model = Model(gpu, STEPS[:planned])
-    for passes in range(3):
-        model.passes(passes)
-        model.pager.expose(tuple(range(2, SEGMENTS)))
-        model.pager.expose((1,))
-        model.pager.rebudget(-2 * MIB)
-        assert model.keeps_reachable(range(1, SEGMENTS))
-    model.passes(1)
-    assert model.rt.query(model.weights).bytes_in_place == 0
-
-
-def test_the_last_eight_addresses_stay_valid_and_older_ones_lapse(gpu):
+def test_the_latest_addresses_stay_valid_as_far_as_they_fit(gpu):
     model = Model(gpu, STEPS[:1])
-    for first in range(0, SEGMENTS, 2):
-        model.pager.expose((first, first + 1))
-    assert model.keeps_reachable(range(SEGMENTS))
-    for segment in range(4, SEGMENTS):
-        model.pager.expose((segment,))
-    assert model.keeps_reachable(range(4, SEGMENTS))
-    # Their loans end in the background.
-    deadline = time.monotonic() + 60
-    while model.keeps_reachable([1, 2, 3]):
-        assert time.monotonic() < deadline
+    for first in range(0, SEGMENTS, 3):
+        model.pager.expose((first, first + 1, first + 2))
+        assert model.keeps(range(max(first - 3, 0), first + 3))
 
 
 def test_an_address_is_valid_again_with_the_next_although_that_had_to_be_unpacked(gpu):
     model = Model(gpu, STEPS[:1])
-    model.pager.expose(tuple(range(9)))
-    for segment in range(8, SEGMENTS):
-        model.pager.operate((segment,), (segment,), lambda: None)
+    model.pager.expose((1, 2, 3, 4))
+    model.pager.operate(tuple(range(5, SEGMENTS)), (11,), lambda: None)
     model.pager.expose((9, 10, 11))
-    assert model.keeps_reachable(range(SEGMENTS))
+    assert model.keeps([1, 2, 3, 4, 9, 10, 11])
 
 
 @contextlib.contextmanager
@@ -131,8 +106,8 @@ def test_what_a_graph_may_use_stays_until_the_pager_is_closed(gpu):
     model.passes(6)
     model.pager.rebudget(-100 * MIB)
     assert all(map(model.is_resident, [0, 1, 2, 3, 4, 7]))
-    model.pager.expose((8, 9, 10))
-    assert model.keeps_reachable([0, 1, 2, 3, 4, 7, 8, 9, 10])
+    with pytest.raises(uvm.Error, match="leaves no room"):
+        model.pager.expose((8, 9, 10))
     model.pager.close()
     assert model.pager.rebudget(-100 * MIB)
     assert model.pager.budget() == 4 * MIB

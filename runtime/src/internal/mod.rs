@@ -17,7 +17,7 @@ pub use uvm::{
 use crate::cuda::Reach;
 pub use crate::cuda::foreign::{is_capturing, launch_on, order_streams};
 pub use crate::runtime::check_not_freed;
-use crate::{Access, Builder, Device, DeviceKind, Event, Loan, Region, Result, Runtime};
+use crate::{Builder, Device, DeviceKind, Event, Result, Runtime};
 
 /// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
 pub fn check_process() -> Result<()> {
@@ -47,13 +47,6 @@ pub fn faults(runtime: &Runtime) -> Faults {
 /// As [`uvm::Engine::resize`]. [`Device::capacity`] does not change.
 pub fn resize(device: &Device, bytes: usize) -> Result<bool> {
     device.runtime().shared.engine.resize(device.index(), bytes)
-}
-
-/// Lets the work that this thread is about to queue on `gpu` read `region` in place.
-pub fn lend_in_place(gpu: &Device, region: Region) -> Result<Loan> {
-    let (engine, pieces) = (&gpu.runtime().shared.engine, gpu.pieces(&[(region, Access::Read)])?);
-    let loan = engine.lend(gpu.index(), pieces, uvm::Borrower::WorkInPlace)?;
-    Ok(Loan { loan, device: gpu.clone() })
 }
 
 /// Waits for all the work that is queued on the GPU whose kernels can use the memory at `address`.

@@ -51,7 +51,6 @@ impl Rig {
                 kept: None,
                 insists: false,
                 thrifty: false,
-                stays: false,
             },
         );
         self.machine.lock().touch_on_gpu(chunk(0), Write);

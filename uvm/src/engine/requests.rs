@@ -93,7 +93,6 @@ impl Engine {
         let (thread, kept) = match borrower {
             Borrower::Caller => (ThreadId::current(), Some(trace::caller_or(site))),
             Borrower::WorkOf(thread) => (thread, None),
-            Borrower::WorkInPlace => (ThreadId::current(), None),
         };
         let ticket = reserve::lend(
             self.executor()?,
@@ -103,7 +102,6 @@ impl Engine {
                 thread,
                 insists: kept.is_some(),
                 thrifty: false,
-                stays: borrower == Borrower::WorkInPlace,
                 kept,
             },
         )?;
@@ -148,7 +146,6 @@ impl Engine {
             kept: None,
             insists: false,
             thrifty: false,
-            stays: false,
         };
         let ticket = match application.ranges.iter().all(|(span, _)| span.is_empty()) {
             true => None,
@@ -200,8 +197,6 @@ pub enum Borrower {
     Caller,
     /// Work that this thread submitted, and that ends by itself.
     WorkOf(ThreadId),
-    /// The same for the calling thread's work on a GPU, which is to take no room there.
-    WorkInPlace,
 }
 
 /// Keeps pieces on a device until dropped.

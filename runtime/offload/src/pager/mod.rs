@@ -169,8 +169,6 @@ impl Pager {
         let mut state = self.state.lock();
         self.end_graphs(&mut state);
         state.habits = None;
-        state.addresses.clear();
-        state.exposed.clear();
         state.begin_pass(Arc::default());
         self.update(&mut state);
     }
@@ -202,10 +200,6 @@ impl Pager {
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
         let (step, number) = (claim.step.clone(), claim.number);
-        if !state.in_place.is_empty() {
-            // They may be about to end, and their kernels may be on this stream.
-            self.follow(&mut state, stream)?;
-        }
         self.wait_for_room(&mut state, &step, stream)?;
         self.calls.fetch_add(claim.is_call.into(), Ordering::Relaxed);
         state.claims.push(claim);
@@ -269,7 +263,6 @@ impl Pager {
 
     /// Brings the requests in line with what is in use, and with the plan.
     fn update(&self, state: &mut State) {
-        self.end_in_place(state);
         let (in_use, plan) = (state.in_use(), Arc::clone(&state.plan));
         let unpinned = in_use.iter().copied().filter(|&segment| !plan.pins(segment));
         let passing: Vec<_> = unpinned.chain(state.coming()).collect();
@@ -324,8 +317,6 @@ impl Drop for Pager {
             // The last kernels may still be reading what is about to be freed.
             let mut state = self.state.lock();
             self.end_graphs(&mut state);
-            state.addresses.clear();
-            self.end_in_place(&mut state);
             let State { captured, requests, .. } = &mut *state;
             captured.iter().for_each(|&segment| mem::forget(requests[segment].take()));
             self.keep(&mut state, iter::empty());

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::thread::{self, ThreadId};
 
 use rustc_hash::FxHashMap;
-use uvm_runtime::{Hold, Loan};
+use uvm_runtime::Hold;
 
 use crate::habits::Habits;
 use crate::lender::Request;
@@ -27,9 +27,8 @@ pub(super) struct State {
     pub(super) claims: Vec<Claim>,
     /// What each thread has lately been given the addresses of, the latest first.
     pub(super) addresses: FxHashMap<ThreadId, VecDeque<Step>>,
-    /// The part of that which is kept on the device, and the part that a GPU reaches in place.
+    /// The segments of those, unless they have had to make room.
     pub(super) exposed: FxHashMap<ThreadId, Step>,
-    pub(super) in_place: FxHashMap<Segment, Loan>,
     /// What CUDA graphs may use, at any time.
     pub(super) captured: Step,
     /// What is likely to be used soon, whatever the plan says.
@@ -95,7 +94,6 @@ impl State {
     pub(super) fn wanted(&self) -> Vec<Segment> {
         let mut is_listed = vec![false; self.requests.len()];
         let planned = self.plan.pinned().iter().copied().chain(self.coming());
-        let planned = planned.filter(|segment| !self.in_place.contains_key(segment));
         let wanted = self.in_use().into_iter().chain(planned.take_while(|_| self.holds.is_empty()));
         let wanted = wanted.filter(|&segment| !mem::replace(&mut is_listed[segment], true));
         wanted.take(self.capacity).collect()

@@ -26,8 +26,6 @@ pub(crate) struct Application {
     pub(crate) insists: bool,
     /// True if as little as possible is to be in place, whatever advice and past use suggest.
     pub(crate) thrifty: bool,
-    /// True if all of it is to be in place. It waits for the loans that have any of it resident.
-    pub(crate) stays: bool,
 }
 
 /// An extent that is resident if there is room. The most deserving sorts first.
@@ -80,10 +78,7 @@ pub(crate) fn draft(tables: &Tables, application: &Application) -> Request {
             && spans().all(|span| tables.chunks.unready(span, Access::Read).is_empty())
             && terms.resident.iter().all(|extents| !ledger.is_in_place(extents.clone().into()))
     };
-    if application.stays {
-        let extents = std::mem::take(&mut terms.resident).into_iter();
-        terms.in_place.extend(extents.map(|extents| (extents, Reason::Capacity)));
-    } else if spans().any(|span| tables.reservations.holds_any(span))
+    if spans().any(|span| tables.reservations.holds_any(span))
         || !(capacity.is_some() || is_resident())
     {
         place(tables, application, &chunks, &mut terms);

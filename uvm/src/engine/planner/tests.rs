@@ -55,7 +55,6 @@ fn event() -> impl Strategy<Value = Event> {
             kept: None,
             insists,
             thrifty: false,
-            stays: false,
         })
     };
     prop_oneof![
@@ -401,7 +400,6 @@ fn fetched(rig: &Rig, launches: &[&[(usize, usize)]]) -> Vec<usize> {
             kept: None,
             insists: false,
             thrifty: false,
-            stays: false,
         };
         let before = copied();
         reserve::end(&rig.executor, reserve::lend(&rig.executor, application).unwrap());
