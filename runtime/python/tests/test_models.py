@@ -131,9 +131,11 @@ def test_an_encoder_decoder_generates_the_same_tokens(device):
 def test_the_benchmark_runs(device):
     places = (folder / "benches" / "offload.py" for folder in Path(__file__).parents)
     benchmark = next(filter(Path.exists, places))
-    options = "--layers 3 --width 512 --vocabulary 512 --longest 4 --passes 1 --peers"
+    # Only a GPU has graphs. For those, rounding must not keep the packed weights from fitting.
+    layers, rows = (16, 11) if device == "cuda" else (3, 10)
+    options = f"--layers {layers} --width 512 --vocabulary 512 --longest 4 --passes 1 --peers"
     command = [sys.executable, benchmark, "--device", device, *options.split()]
     lines = subprocess.check_output(command, text=True).splitlines()
     ours = [line for line in lines if line.startswith("  uvm") and " ms (" in line]
-    assert len(ours) == 10
+    assert len(ours) == rows
     assert all(line.endswith("identical") for line in ours)

@@ -473,4 +473,29 @@ mod tests {
             assert!(!is_at_home(copied) && memory::is_absent(copied.chunk.address()));
         }
     }
+
+    #[test]
+    fn pages_that_the_kernel_has_moved_without_counting_them_are_kept() {
+        let source: &Source = Box::leak(Box::new(Source::open(true).unwrap()));
+        let lanes = Arc::new(Gang::new("test", 1, || ()).unwrap());
+        // Kernels before 6.8 have neither the call nor its fault.
+        let (table, Mover::Move) = source.page_table(None, lanes).unwrap() else { return };
+        let (chunks, homes) = (Segment::new(1).unwrap(), Segment::new(1).unwrap());
+        let (chunk, home) = (chunks.span().start(), homes.span().start());
+        let placed = [Placed { chunk, frame: Frame::at(home) }];
+        source.watch(chunks.span()).unwrap();
+        table.adopt(homes.span()).unwrap();
+
+        // SAFETY: the chunk and its frame are this test's own, and it reads them once it is parked.
+        unsafe {
+            first_byte(home).write_bytes(7, CHUNK_SIZE);
+            source.uffd.move_pages(home.address(), chunk.address(), CHUNK_SIZE / 4).unwrap();
+            assert!(table.map(&placed).is_empty());
+            source.uffd.move_pages(chunk.address(), home.address(), CHUNK_SIZE / 8).unwrap();
+            assert!(table.park(&placed).is_empty());
+            assert!(
+                std::slice::from_raw_parts(first_byte(home), CHUNK_SIZE).iter().all(|&it| it == 7)
+            );
+        }
+    }
 }

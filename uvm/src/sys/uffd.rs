@@ -9,7 +9,7 @@ use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTime
 use nix::sys::stat::fstat;
 use userfaultfd::{Event, FeatureFlags, RegisterMode, Uffd};
 
-use super::{Errno, descriptor};
+use super::{Errno, descriptor, memory};
 use crate::{ErrorKind, Result, Span};
 
 const API: u64 = 0xAA;
@@ -156,7 +156,14 @@ impl Userfault {
         length: usize,
     ) -> Result<(), Short> {
         // SAFETY: passed on to the caller.
-        unsafe { self.transfer(ioctl::move_pages, from, to, length, DONT_WAKE) }
+        match unsafe { self.transfer(ioctl::move_pages, from, to, length, DONT_WAKE) } {
+            // If Linux 6.18 has to wait for a small page, it moves that, fails to count it, and then
+            // finds it in the way. Those pages are the only copy.
+            Err(Short { moved: 0, errno: Errno::EEXIST }) if memory::is_absent(from) => {
+                Err(Short { moved: procfs::page_size() as usize, errno: Errno::EAGAIN })
+            }
+            outcome => outcome,
+        }
     }
 
     /// One `UFFDIO_COPY` of `length` bytes into new, write-protected pages. It wakes nobody.
