@@ -49,6 +49,9 @@ impl Pager {
         }
         let resident = union(latest.iter().flatten());
         state.addresses.insert(thread, latest);
+        if state.exposed.get(&thread) == Some(&resident) {
+            return Ok(());
+        }
         state.exposed.remove(&thread);
         self.wait_for_room(&mut state, &resident, stream)?;
         state.exposed.insert(thread, resident.clone());

@@ -204,13 +204,12 @@ impl Pager {
         self.calls.fetch_add(claim.is_call.into(), Ordering::Relaxed);
         state.claims.push(claim);
         let brought = if step.is_empty() { Ok(None) } else { self.bring(&mut state, &step) };
-        let written = written.iter().take_while(|_| brought.is_ok());
-        let writes: Vec<_> = written.map(|&segment| self.request(segment, Access::Write)).collect();
-        let granted = writes.iter().try_for_each(|it| self.lender.wait(it));
         drop(state);
-        let mut begun = Use { pager: self, claim: number, stream, position: None, writes };
+        let mut begun =
+            Use { pager: self, claim: number, stream, position: None, writes: Vec::new() };
         begun.position = brought?;
-        granted.map(|()| begun)
+        begun.writes.extend(written.iter().map(|&segment| self.request(segment, Access::Write)));
+        begun.writes.iter().try_for_each(|it| self.lender.wait(it)).map(|()| begun)
     }
 
     fn wait_for_room(
