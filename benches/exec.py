@@ -53,6 +53,12 @@ def measure(work: str, passes: int, kept: dict[str, Pass]) -> Result:
     return time_passes(kept[work], WARM_UP, passes)
 
 
+def in_turns(workers: list[Worker], work: str, turns: int) -> list[Result]:
+    """The speeds of the host and of the link change by more than some of what is measured."""
+    rounds = [[worker.ask((work, 3))[0] for worker in workers] for _ in range(turns)]
+    return [sum(rest, first) for first, *rest in zip(*rounds, strict=True)]
+
+
 def report(case: str, ours: Result, native: Result, baseline_ms: float, target: float) -> bool:
     # The gradients of attention are summed in no fixed order.
     tolerance = 1e-2 if "training" in case else 0
@@ -82,9 +88,7 @@ def main() -> None:
     fitting.wait_until_loaded()
     native, right = {}, []
     for work in WORKS:
-        # They take turns, because the host's speed changes by more than what is measured.
-        turns = [plain.ask((work, 3)) + fitting.ask((work, 3)) for _ in range(3 * options.passes)]
-        native[work], ours = (sum(rest, first) for first, *rest in zip(*turns, strict=True))
+        native[work], ours = in_turns([plain, fitting], work, 3 * options.passes)
         right.append(report(f"all fits, {work}", ours, native[work], native[work].median_ms, 1.05))
     plain.end()
     fitting.end()
@@ -94,9 +98,6 @@ def main() -> None:
         settings = {"UVM_EXEC_MOVES": "on" if moves else "off"}
         return Worker([*command, f"--device-memory={size}", "--"], settings)
 
-    def run(worker: Worker, work: str) -> Result:
-        return worker.run((work, options.passes))[0]
-
     halves = {work: limited(work, 0.5) for work in ("1 token", "2,048 tokens")}
     training = [limited("training step", 0.62, moves) for moves in (True, False)]
     for worker in [*halves.values(), *training]:
@@ -105,8 +106,11 @@ def main() -> None:
     print(f"the link copies {speed / 1e6:.1f} GB/s")
     for (work, worker), target in zip(halves.items(), (1.2, 2.2), strict=True):
         bound = native[work].peak_bytes / 2 / speed
-        right.append(report(f"half fits, {work}", run(worker, work), native[work], bound, target))
-    moving, in_place = (run(worker, "training step") for worker in training)
+        [ours] = worker.run((work, options.passes))
+        right.append(report(f"half fits, {work}", ours, native[work], bound, target))
+    moving, in_place = in_turns(training, "training step", -(-options.passes // 3))
+    for worker in training:
+        worker.end()
     expected = native["training step"]
     right.append(report("62% fits, training step", moving, expected, in_place.median_ms, 0.6))
     print({work: f"{result.peak_bytes / 1e9:.2f} GB" for work, result in native.items()})

@@ -95,9 +95,12 @@ def one_pass(model: torch.nn.Module, work: str, options: argparse.Namespace) -> 
 
 def captured(compute: Pass) -> Pass:
     """The same kernels as a CUDA graph, which takes the host no time."""
-    graph = torch.cuda.CUDAGraph()
-    compute()
-    with torch.cuda.graph(graph):
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    # cuBLAS keeps a workspace for each stream, which should not split the graph's own memory.
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        compute()
+    with torch.cuda.graph(graph, stream=stream):
         result = compute()
 
     def replay() -> torch.Tensor:
