@@ -110,8 +110,11 @@ struct Exchange<'a> {
     snapshots: &'a Snapshots,
     leaving: VecDeque<Leaving>,
     left: Vec<ExtentId>,
+    /// The arrivals whose copies have been queued, each with its new block.
+    coming: VecDeque<(ExtentId, Backing)>,
+    /// Those that have been given that block.
     arriving: Vec<ExtentId>,
-    /// The extents that have changed sides, and are not mapped yet.
+    /// The victims that are not mapped yet.
     hidden: VecDeque<ExtentId>,
 }
 
@@ -171,9 +174,10 @@ impl Engines {
         }
         // Those that are only compared are soon done, and should not queue behind the others.
         victims.sort_by_key(|&id| snapshots.of(id).is_none());
-        let (started, (leaving, left, arriving, hidden)) = (Instant::now(), Default::default());
+        let (leaving, left, coming, arriving, hidden) = Default::default();
+        let (engines, started) = (self, Instant::now());
         let mut exchange =
-            Exchange { engines: self, table, supply, snapshots, leaving, left, arriving, hidden };
+            Exchange { engines, table, supply, snapshots, leaving, left, coming, arriving, hidden };
         let outcome = exchange.run(&arrivals, &victims);
         let outcome = outcome.and(exchange.land());
 
@@ -221,7 +225,6 @@ impl Exchange<'_> {
         for &victim in victims {
             self.start_eviction(victim, victims)?;
         }
-        self.hide(arrivals);
         for &arrival in arrivals {
             let chunks = self.table.extent(arrival).chunks();
             while self.is_better_after_eviction(chunks) && self.advance()? {}
@@ -231,39 +234,31 @@ impl Exchange<'_> {
         Ok(())
     }
 
-    /// Unmaps the `arrivals` that are sure of room. Beside their copies that would take three times
-    /// as long.
-    fn hide(&mut self, arrivals: &[ExtentId]) {
-        let coming: usize = self.leaving.iter().map(|victim| victim.block.chunks()).sum();
-        let mut room = coming + self.supply.spare_chunks();
-        for &id in arrivals {
-            let extent = self.table.extent(id);
-            let Some(rest) = room.checked_sub(extent.chunks()) else { break };
-            extent.hide();
-            room = rest;
-        }
-    }
-
     /// Whether an arrival of `chunks` lacks room, or may get a block of its size from a victim.
     fn is_better_after_eviction(&self, chunks: usize) -> bool {
         let next = self.leaving.front().map(|victim| victim.block.chunks());
         self.supply.room() < chunks || !self.supply.has_spare(chunks) && next >= Some(chunks)
     }
 
-    /// Frees the block of the next victim or, rather than wait for that, maps one extent. Returns
+    /// Frees the block of the next victim or, rather than wait for that, remaps one extent. Returns
     /// false if neither is left to do.
+    ///
+    /// Arrivals come last. Unmapping their homes is what a copy beside it slows the most.
     fn advance(&mut self) -> Result<bool> {
-        match self.leaving.front() {
-            Some(victim) if self.hidden.is_empty() || victim.copied.is_reached() => {
-                victim.copied.wait(DOING)?;
-                let Leaving { id, block, .. } = self.leaving.pop_front().expect("it has a front");
-                self.supply.keep(block);
-                self.left.push(id);
-            }
-            _ => match self.hidden.pop_front() {
-                Some(id) => self.table.extent(id).try_show()?,
-                None => return Ok(false),
-            },
+        let may_wait = self.hidden.is_empty() && self.coming.is_empty();
+        if let Some(victim) = self.leaving.front().filter(|it| may_wait || it.copied.is_reached()) {
+            victim.copied.wait(DOING)?;
+            let Leaving { id, block, .. } = self.leaving.pop_front().expect("it has a front");
+            self.supply.keep(block);
+            self.left.push(id);
+        } else if let Some(id) = self.hidden.pop_front() {
+            self.table.extent(id).try_show()?;
+        } else if let Some((id, block)) = self.coming.pop_front() {
+            self.table.rebind(id, Some(block));
+            self.arriving.push(id);
+            self.table.extent(id).try_show()?;
+        } else {
+            return Ok(false);
         }
         Ok(true)
     }
@@ -303,9 +298,7 @@ impl Exchange<'_> {
         let from = extent.home.as_mut().expect("an absent extent has a home").alias()?;
         // SAFETY: the GPU is idle, and both blocks are kept until the copy is over.
         unsafe { self.engines.fetch(block.alias()?, from, chunks) }?;
-        self.table.rebind(id, Some(block));
-        self.arriving.push(id);
-        self.hidden.push_back(id);
+        self.coming.push_back((id, block));
         Ok(())
     }
 
@@ -314,6 +307,7 @@ impl Exchange<'_> {
     fn land(&mut self) -> Result<()> {
         let Engines { inbound, outbound, .. } = self.engines;
         let (sent, fetched) = (outbound.synchronize(DOING), inbound.synchronize(DOING));
+        self.coming.clear();
         for Leaving { id, block, .. } in self.leaving.drain(..) {
             self.table.rebind(id, Some(block));
         }

@@ -90,12 +90,7 @@ impl Supply {
     /// The number of chunks that can come to the card without an eviction.
     pub(super) fn room(&self) -> usize {
         let vacant = self.engine.update(|tables| tables.ledger(self.gpu).vacancy()).unwrap_or(0);
-        vacant + self.spare_chunks()
-    }
-
-    /// The part of that room which no other process can take.
-    pub(super) fn spare_chunks(&self) -> usize {
-        self.spare.iter().map(Backing::chunks).sum()
+        vacant + self.spare.iter().map(Backing::chunks).sum::<usize>()
     }
 
     /// Fails if `chunks` more could fit nowhere, beside the `absent` ones that are on the host.

@@ -63,11 +63,6 @@ impl Extent {
         self.block.as_ref().or(self.home.as_ref()).expect("an extent has a block or a home")
     }
 
-    /// Unmaps it everywhere. No kernel may run until it has been [shown](Self::show) again.
-    pub(super) fn hide(&mut self) {
-        self.views.values_mut().for_each(|view| *view = None);
-    }
-
     /// Maps it wherever it is hidden, or aborts: a kernel could not survive the hole.
     pub(super) fn show(&mut self) {
         self.try_show()
@@ -270,10 +265,10 @@ impl Table {
     }
 
     /// Gives the extent another `block` on the card, or none, and returns the one that it had. It
-    /// copies nothing, and leaves the extent [hidden](Extent::hide).
+    /// copies nothing, and *hides* the extent: no kernel may run until it is [shown](Extent::show).
     pub(super) fn rebind(&mut self, id: ExtentId, block: Option<Backing>) -> Option<Backing> {
         let extent = self.extent(id);
-        extent.hide();
+        extent.views.values_mut().for_each(|view| *view = None);
         let old = mem::replace(&mut extent.block, block);
         let [was_absent, is_absent] = [old.is_none(), !extent.is_resident()].map(usize::from);
         let chunks = extent.chunks();
