@@ -3,7 +3,6 @@
 use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering};
 
 use bitflags::bitflags;
-use crossbeam::utils::CachePadded;
 use uvm::fail;
 
 use super::Grid;
@@ -37,15 +36,15 @@ pub enum Termination {
 /// What a kernel's groups and its event share.
 #[derive(Debug)]
 pub(crate) struct Control {
-    /// The bits of a [`Stop`]. Every group reads them, so `started` is kept off their cache line.
+    /// The bits of a [`Stop`].
     stop: AtomicU8,
     total: usize,
-    started: CachePadded<AtomicUsize>,
+    started: AtomicUsize,
 }
 
 impl Control {
     pub(crate) fn new(groups: usize) -> Self {
-        Self { stop: AtomicU8::new(0), total: groups, started: CachePadded::default() }
+        Self { stop: AtomicU8::new(0), total: groups, started: AtomicUsize::new(0) }
     }
 
     #[inline]

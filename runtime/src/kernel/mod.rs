@@ -12,6 +12,7 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crossbeam::utils::CachePadded;
 use uvm::gang::Priority;
 use uvm::{Run, Span, fail};
 
@@ -113,7 +114,9 @@ impl ThreadKernel {
         event.advance(Status::Running);
 
         let stride = self.stride(groups, workers.size());
-        let (next, panic) = (AtomicUsize::new(0), OnceLock::new());
+        // Every worker writes these, so they are kept away from what the groups read.
+        let (next, all_started) = &*CachePadded::<(AtomicUsize, AtomicUsize)>::default();
+        let panic = OnceLock::new();
         workers.run(groups, Priority::Normal, &|| {
             let first = next.fetch_add(stride, Ordering::Relaxed);
             let mut started = 0;
@@ -127,9 +130,10 @@ impl ThreadKernel {
                 _ = panic.set(panicked(&who(), payload));
                 control.abort();
             }
-            control.count_groups(started);
+            all_started.fetch_add(started, Ordering::Relaxed);
             started == stride
         });
+        control.count_groups(all_started.load(Ordering::Relaxed));
         panic.into_inner().map_or_else(|| control.outcome(who), Err)
     }
 
