@@ -37,6 +37,8 @@ pub(super) struct Doze {
 enum Notice {
     #[default]
     Given,
+    /// It is a lone kernel, which the thread is being woken for.
+    Offered,
     /// It is left to the program.
     Withheld,
     /// It was left to the program, and the thread has found it still there.
@@ -56,8 +58,12 @@ impl Doze {
     /// Hears that the thread is looking for a command, and says how long it may sleep if there is
     /// none. An idle stream's thread sleeps until it is woken.
     pub(super) fn look(&mut self) -> Option<Duration> {
-        self.is_dozing = mem::take(&mut self.is_active) && self.is_earned();
-        if !self.is_dozing && self.is_withheld() {
+        // After a rest, the program has often come to wait before the thread is awake.
+        let declines = self.notice == Notice::Offered && self.is_attended;
+        self.is_dozing = (mem::take(&mut self.is_active) || declines) && self.is_earned();
+        if self.is_dozing && declines {
+            self.notice = Notice::Withheld;
+        } else if !self.is_dozing && self.is_withheld() {
             self.notice = Notice::Late;
         }
         self.is_dozing.then_some(PERIOD)
@@ -70,7 +76,11 @@ impl Doze {
 
     /// Hears that the commands have changed, and whether there is now just a lone kernel.
     pub(super) fn announce(&mut self, is_lone: bool) {
-        self.notice = if is_lone && self.is_dozing { Notice::Withheld } else { Notice::Given };
+        self.notice = match (is_lone, self.is_dozing) {
+            (true, true) => Notice::Withheld,
+            (true, false) => Notice::Offered,
+            (false, _) => Notice::Given,
+        };
     }
 
     /// Whether the thread is to leave the current command to the program.
@@ -152,6 +162,18 @@ mod tests {
         run(&mut doze, 2 * FIRST_STREAK, |_| true);
         doze.announce(true);
         assert_eq!((doze.look(), doze.is_withheld()), (Some(PERIOD), true));
+        assert_eq!((doze.look(), doze.is_withheld()), (None, false));
+    }
+
+    #[test]
+    fn a_thread_that_wakes_to_find_the_program_waiting_leaves_it_the_kernel_for_one_period() {
+        let mut doze = Doze::default();
+        run(&mut doze, FIRST_STREAK, |_| true);
+        assert_eq!([doze.look(), doze.look()], [Some(PERIOD), None]);
+        doze.announce(true);
+        doze.attend();
+        assert_eq!((doze.look(), doze.is_withheld()), (Some(PERIOD), true));
+        assert_eq!((doze.look(), doze.is_withheld()), (None, false));
         assert_eq!((doze.look(), doze.is_withheld()), (None, false));
     }
 
