@@ -134,21 +134,28 @@ impl GpuKernel {
         self.flight.is_some()
     }
 
+    /// Whether a kernel that was started has ended well. It has if it `is_passed` by a later one.
+    pub(crate) fn has_ended(&mut self, is_passed: bool) -> bool {
+        self.flight.as_mut().is_some_and(|Flight { end, .. }| {
+            end.take_if(|end| end.as_ref().is_ok_and(|end| is_passed || end.is_reached()));
+            end.is_none()
+        })
+    }
+
     /// Looks at a kernel that was started with none ahead of it. If it has ended, executing it needs
     /// no waiting.
     pub(crate) fn progress(&mut self) -> Progress {
-        let Some(Flight { end, since: Some(since), .. }) = &mut self.flight else {
+        let Some(Flight { since: Some(since), .. }) = self.flight else {
             return Progress::Running;
         };
-        end.take_if(|end| end.as_ref().is_ok_and(Marker::is_reached));
-        let age = since.elapsed();
+        let (has_ended, age) = (self.has_ended(false), since.elapsed());
         if age >= BRIEF {
             self.function.was_brief().store(false, Ordering::Relaxed);
         }
-        match end {
-            Some(_) => Progress::Running,
-            None if age < HAND_OFF => Progress::JustEnded,
-            None => Progress::EndedUnseen,
+        match has_ended {
+            false => Progress::Running,
+            true if age < HAND_OFF => Progress::JustEnded,
+            true => Progress::EndedUnseen,
         }
     }
 

@@ -27,6 +27,9 @@ use crate::{Device, Error, Result, worker};
 
 /// The most GPU kernels of one stream that the driver has at once.
 const CONVOY: usize = 64;
+/// Asking the driver about a kernel takes half as long as launching it. So a long convoy is asked
+/// about, and made up again, this many kernels at a time.
+const STRIDE: usize = 16;
 /// A GPU kernel whose data is not ready is seldom alone, and finding that out delays it. So this
 /// many commands, counting that one, simply take their turns.
 const RESPITE: usize = 8;
@@ -106,6 +109,23 @@ impl State {
             let leader = self.leader.take().filter(|_| self.commands[index - 1].keeps.is_empty());
             let Some(leader) = leader else { return };
             self.start(index, Some(leader));
+        }
+    }
+
+    /// Keeps the driver supplied with kernels, and finds out which of those that it has are over.
+    fn tend_convoy(&mut self) {
+        if self.started <= self.ended + 2 * STRIDE {
+            self.start_followers(2);
+        } else if self.ended.is_multiple_of(STRIDE) {
+            self.start_followers(2 * STRIDE);
+            let mut is_passed = false;
+            for command in self.commands.range_mut(..STRIDE).rev() {
+                let Some(Work::Gpu(kernel)) = &mut command.work else { break };
+                is_passed = kernel.has_ended(is_passed);
+                if !is_passed {
+                    break;
+                }
+            }
         }
     }
 
@@ -363,7 +383,7 @@ impl Queue {
         state.drained = state.commands.is_empty();
         state.failure.iter().filter(|_| state.drained).cloned().for_each(leave_failure);
         state.start_first();
-        state.start_followers(2);
+        state.tend_convoy();
         let failure = state.failure.clone();
         let command = state.commands.front_mut()?;
         Some((command.event.clone(), command.work.take()?, failure))

@@ -110,6 +110,10 @@ pub(crate) mod cuda {
             self.has_started
         }
 
+        pub(crate) fn has_ended(&mut self, _: bool) -> bool {
+            self.has_started
+        }
+
         pub(crate) fn progress(&mut self) -> Progress {
             if self.has_started { Progress::JustEnded } else { Progress::Running }
         }

@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::thread;
 use std::time::Duration;
 
-use uvm_runtime::{CHUNK_SIZE, DeviceKind, ErrorKind, Event, Managed, Runtime, Status};
+use uvm_runtime::cuda::{Geometry, Params};
+use uvm_runtime::{CHUNK_SIZE, DeviceKind, ErrorKind, Event, Launch, Managed, Runtime, Status};
 use uvm_tests::eventually;
 
-use crate::kit::Kit;
+use crate::kit::{Kit, Words};
 
 #[test]
 #[ignore = "needs a GPU"]
@@ -50,6 +51,41 @@ fn memory_can_be_freed_and_touched_between_queued_kernels() {
         kit.stream.synchronize().unwrap();
         assert_eq!(x[7].load(Relaxed), 100 * round);
     }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_slow_kernel_deep_in_a_long_convoy_holds_up_just_the_events_behind_it() {
+    let kit = Kit::new(DeviceKind::Cuda, 4);
+    let x = kit.rt.zeroed::<AtomicU64>(1).unwrap();
+    let add = || {
+        let params = Params::new().pointer(x.as_ptr()).value(1u64).value(1u64).value(1u64);
+        kit.launch(Launch::new().writes(&x), ("add", Geometry::new(1, 1), params), 1, |_| {})
+    };
+    // Its control record is its own, since uvm's would end the convoy.
+    let wait_for = |gate: &Words| {
+        let params = Params::new().pointer(gate.as_ptr()).pointer(gate[2..].as_ptr());
+        kit.launch(Launch::new().writes(&x), ("linger", Geometry::new(1, 1), params), 1, |_| {})
+    };
+    let [open, first, second] = [(); 3].map(|()| kit.rt.host_buffer::<AtomicU64>(4).unwrap());
+    open[1].store(1, Relaxed);
+    for place in 0..40 {
+        // Both kernels must have been brief when they last ran.
+        (0..3).for_each(|_| add().wait().and(wait_for(&open).wait()).unwrap());
+        first.iter().chain(&second[..]).for_each(|word| word.store(0, Relaxed));
+        wait_for(&first);
+        let ahead: Vec<Event> = (0..place).map(|_| add()).collect();
+        let slow = wait_for(&second);
+        let behind: Vec<Event> = (0..100).map(|_| add()).chain([slow]).collect();
+        first[1].store(1, Relaxed);
+        ahead.iter().for_each(|event| event.wait().unwrap());
+        thread::sleep(Duration::from_millis(5));
+        let ended_early = behind.iter().filter(|event| event.is_finished()).count();
+        second[1].store(1, Relaxed);
+        kit.stream.synchronize().unwrap();
+        assert_eq!(ended_early, 0, "behind {place} others");
+    }
+    assert_eq!(x[0].load(Relaxed), (0..40).map(|place| place + 103).sum::<u64>());
 }
 
 /// Enough launches and waits for the stream's thread to leave the next ones to the program.
