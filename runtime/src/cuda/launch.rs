@@ -32,7 +32,7 @@ pub(crate) struct GpuKernel {
 
 /// A kernel that was handed to the driver. Its loan must outlast it, whatever else fails.
 struct Flight {
-    /// None once it has been seen to be reached.
+    /// None once it is known to be reached.
     end: Option<Result<Marker>>,
     /// When it began to run. That is not known for one that follows another.
     since: Option<Instant>,
