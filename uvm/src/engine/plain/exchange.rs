@@ -107,12 +107,12 @@ struct Exchange<'a> {
     engines: &'a Engines,
     table: &'a mut Table,
     supply: &'a mut Supply,
-    snapshots: &'a Snapshots,
+    snapshots: &'a mut Snapshots,
     leaving: VecDeque<Leaving>,
     left: Vec<ExtentId>,
     /// The arrivals whose copies have been queued, each with its new block.
     coming: VecDeque<(ExtentId, Backing)>,
-    /// Those that have been given that block.
+    /// Those that have been given that block. They are mapped last of all.
     arriving: Vec<ExtentId>,
     /// The victims that are not mapped yet.
     hidden: VecDeque<ExtentId>,
@@ -183,12 +183,8 @@ impl Engines {
 
         let Exchange { left, arriving, .. } = exchange;
         arrivals.iter().chain(&victims).for_each(|&id| table.extent(id).show());
-        match outcome {
-            // SAFETY: the caller keeps the GPU idle, and the copies are over.
-            Ok(()) => unsafe {
-                snapshots.renew((self.context, &self.inbound), table, supply, [&left, &arriving]);
-            },
-            Err(_) => _ = snapshots.release(),
+        if outcome.is_err() {
+            snapshots.release();
         }
         let ids = left.iter().map(|&id| (id, false)).chain(arriving.iter().map(|&id| (id, true)));
         let extents: Vec<_> =
@@ -231,7 +227,11 @@ impl Exchange<'_> {
             self.start_arrival(arrival)?;
         }
         while self.advance()? {}
-        Ok(())
+        let Self { engines, table, supply, snapshots, left, arriving, .. } = self;
+        let Engines { context, inbound, outbound, .. } = engines;
+        // SAFETY: the GPU is idle, the victims have left, and `land` waits for the streams.
+        unsafe { snapshots.renew(context, [outbound, inbound], table, supply, [left, arriving]) };
+        arriving.iter().try_for_each(|&id| table.extent(id).try_show())
     }
 
     /// Whether an arrival of `chunks` lacks room, or may get a block of its size from a victim.
@@ -256,7 +256,6 @@ impl Exchange<'_> {
         } else if let Some((id, block)) = self.coming.pop_front() {
             self.table.rebind(id, Some(block));
             self.arriving.push(id);
-            self.table.extent(id).try_show()?;
         } else {
             return Ok(false);
         }

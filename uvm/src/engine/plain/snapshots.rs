@@ -74,15 +74,17 @@ impl Snapshots {
         self.arrivals.iter().find(|&&(arrival, _)| arrival == id)?.1
     }
 
-    /// Forgets the snapshots, and takes those of `arrived` if that pays. The exchange in which those
-    /// came and others `left` is over. A failure only leaves none.
+    /// Forgets the snapshots, and starts to take those of `arrived` if that pays. Others have `left`
+    /// in the same exchange. A failure only leaves none.
     ///
     /// # Safety
     ///
-    /// The GPU is idle, and has been since `arrived` came. `stream` is one of `context`.
+    /// The streams are of `context`. The GPU has no work but the copies that bring `arrived`, on
+    /// `inbound`, and gets no other until that has been waited for.
     pub(super) unsafe fn renew(
         &mut self,
-        (context, stream): (&Context, &Stream),
+        context: &Context,
+        [idle, inbound]: [&Stream; 2],
         table: &mut Table,
         supply: &mut Supply,
         [left, arrived]: [&[ExtentId]; 2],
@@ -93,16 +95,21 @@ impl Snapshots {
             earlier.iter().any(|(it, taken)| it == *id && taken.is_some() == self.block.is_some())
         };
         let comparable: usize = left.iter().filter(is_spared).map(&mut bytes_of).sum();
-        let changed = self.newly_sent(context, stream).unwrap_or(comparable);
+        let changed = self.newly_sent(context, idle).unwrap_or(comparable);
         let (left, spared) = (left.iter().map(bytes_of).sum(), comparable.saturating_sub(changed));
         let is_affordable = OVERFLOW * self.chunks <= table.absent_chunks();
         self.worth.note(left, if is_affordable { spared } else { 0 });
 
         self.block.take_if(|_| !self.worth.is_wanted);
         // SAFETY: passed on to the caller.
-        let taken = unsafe { self.take(context, stream, table, supply, arrived) };
-        let taken = stream.synchronize(DOING).and(taken).inspect_err(|_| _ = self.release());
-        self.arrivals = taken.unwrap_or_default();
+        match unsafe { self.take(context, inbound, table, supply, arrived) } {
+            Ok(taken) => self.arrivals = taken,
+            Err(_) => {
+                // Some of the copies may be under way.
+                _ = inbound.synchronize(DOING);
+                self.release();
+            }
+        }
     }
 
     fn newly_sent(&mut self, context: &Context, stream: &Stream) -> Result<usize> {
@@ -119,7 +126,7 @@ impl Snapshots {
     ///
     /// # Safety
     ///
-    /// As [`renew`](Self::renew), and the stream is waited for.
+    /// As [`renew`](Self::renew), of which `stream` is the inbound one.
     unsafe fn take(
         &mut self,
         context: &Context,
