@@ -11,6 +11,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
+use uvm::cuda::Context;
+
 use crate::Event;
 
 /// A kernel leads only if its last run was this short. Behind a longer one a round trip is little,
@@ -20,6 +22,7 @@ pub(super) const BRIEF: Duration = Duration::from_millis(1);
 /// A kernel that the driver has, and that the next may follow.
 #[derive(Debug)]
 pub(crate) struct Leader {
+    pub(crate) context: &'static Context,
     pub(super) event: Event,
     pub(super) lent: Vec<Range<usize>>,
 }

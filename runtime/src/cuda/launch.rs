@@ -126,8 +126,11 @@ impl GpuKernel {
         let flight = self.flight.insert(self.take_off(gpu_stream, loan, running));
         flight.since.take_if(|_| leader.is_some());
         let leads = matches!(flight.end, Some(Ok(_))) && !self.is_controlled();
-        (leads && self.function.was_brief().load(Ordering::Relaxed))
-            .then(|| Leader { event: event.clone(), lent })
+        (leads && self.function.was_brief().load(Ordering::Relaxed)).then(|| Leader {
+            context: gpu_stream.context,
+            event: event.clone(),
+            lent,
+        })
     }
 
     pub(crate) fn has_started(&self) -> bool {
@@ -209,9 +212,10 @@ impl GpuKernel {
     }
 
     fn take_off(&self, gpu_stream: &GpuStream, loan: uvm::Loan, running: Running) -> Flight {
-        let ready = if self.is_controlled() { gpu_stream.reset() } else { Ok(()) };
-        let end =
-            ready.and_then(|()| self.start(gpu_stream)).and_then(|()| gpu_stream.kernels.mark());
+        let end = gpu_stream.context.within(|| {
+            let ready = if self.is_controlled() { gpu_stream.reset() } else { Ok(()) };
+            ready.and_then(|()| self.start(gpu_stream)).and_then(|()| gpu_stream.kernels.mark())
+        });
         Flight { end: Some(end), since: Some(Instant::now()), _running: running, _loan: loan }
     }
 

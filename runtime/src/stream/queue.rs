@@ -117,7 +117,9 @@ impl State {
         if self.started <= self.ended + 2 * STRIDE {
             self.start_followers(2);
         } else if self.ended.is_multiple_of(STRIDE) {
-            self.start_followers(2 * STRIDE);
+            if let Some(Leader { context, .. }) = self.leader {
+                context.within(|| self.start_followers(2 * STRIDE));
+            }
             let mut is_passed = false;
             for command in self.commands.range_mut(..STRIDE).rev() {
                 let Some(Work::Gpu(kernel)) = &mut command.work else { break };

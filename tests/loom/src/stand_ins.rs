@@ -83,7 +83,17 @@ pub(crate) mod cuda {
         ending: Box<dyn Fn() -> Result<()> + Send>,
     }
 
-    pub(crate) struct Leader;
+    pub(crate) struct Leader {
+        pub(crate) context: &'static Context,
+    }
+
+    pub(crate) struct Context;
+
+    impl Context {
+        pub(crate) fn within(&self, work: impl FnOnce()) {
+            work();
+        }
+    }
 
     #[derive(PartialEq)]
     pub(crate) enum Progress {
@@ -103,7 +113,7 @@ pub(crate) mod cuda {
             ahead: Option<Leader>,
         ) -> Option<Leader> {
             self.has_started = ahead.is_none();
-            self.has_started.then_some(Leader)
+            self.has_started.then_some(Leader { context: &Context })
         }
 
         pub(crate) fn has_started(&self) -> bool {

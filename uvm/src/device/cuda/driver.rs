@@ -1,5 +1,6 @@
 //! The CUDA driver, loaded at run time: checked calls, and owners for its streams and events.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::time::Duration;
@@ -12,6 +13,11 @@ use super::sys::{self as cu, CUdevice_attribute, CUresult};
 use crate::{ErrorKind, Result, fail};
 
 const SPARE_EVENTS: usize = 256;
+
+thread_local! {
+    /// The context of the thread's innermost [`Entered`].
+    static ENTERED: Cell<cu::CUcontext> = const { Cell::new(ptr::null_mut()) };
+}
 
 /// Turns the status of a call that was `doing` something into a result.
 pub fn check(status: CUresult, doing: &str) -> Result<()> {
@@ -69,6 +75,46 @@ impl Drop for Running {
     fn drop(&mut self) {
         // SAFETY: this stands for a read guard that was forgotten.
         unsafe { self.0.kernels.force_unlock_read() };
+    }
+}
+
+/// While this lives, a context is current on its thread.
+struct Entered {
+    outer: cu::CUcontext,
+    mode: cu::CUstreamCaptureMode,
+}
+
+impl Entered {
+    /// It is none if `context` has been entered already.
+    fn new(context: &Context) -> Result<Option<Self>, CUresult> {
+        // The driver does not survive a fork either.
+        if crate::forked() {
+            return Err(CUresult::CUDA_ERROR_NOT_INITIALIZED);
+        }
+        if ENTERED.get() == context.raw {
+            return Ok(None);
+        }
+        // SAFETY: the context is never released.
+        let pushed = unsafe { cu::cuCtxPushCurrent_v2(context.raw) };
+        if pushed != CUresult::CUDA_SUCCESS {
+            return Err(pushed);
+        }
+        // While any thread captures a graph, the default mode forbids even asking about an event.
+        let mut mode = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the call only swaps `mode` with the thread's.
+        unsafe { cu::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        Ok(Some(Self { outer: ENTERED.replace(context.raw), mode }))
+    }
+}
+
+impl Drop for Entered {
+    fn drop(&mut self) {
+        ENTERED.set(self.outer);
+        // SAFETY: these undo the swap and the push that made it, on the same thread.
+        unsafe {
+            cu::cuThreadExchangeStreamCaptureMode(&mut self.mode);
+            cu::cuCtxPopCurrent_v2(&mut ptr::null_mut());
+        }
     }
 }
 
@@ -138,26 +184,14 @@ impl Context {
 
     /// The same, for calls whose status needs a closer look.
     pub fn status(&self, call: impl FnOnce() -> CUresult) -> CUresult {
-        // The driver does not survive a fork either.
-        if crate::forked() {
-            return CUresult::CUDA_ERROR_NOT_INITIALIZED;
-        }
-        // SAFETY: the context is never released.
-        let entered = unsafe { cu::cuCtxPushCurrent_v2(self.raw) };
-        if entered != CUresult::CUDA_SUCCESS {
-            return entered;
-        }
-        // While any thread captures a graph, the default mode forbids even asking about an event.
-        let mut mode = cu::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the call only swaps `mode` with the thread's.
-        unsafe { cu::cuThreadExchangeStreamCaptureMode(&mut mode) };
-        let status = call();
-        // SAFETY: these undo the swap and the push above.
-        unsafe {
-            cu::cuThreadExchangeStreamCaptureMode(&mut mode);
-            cu::cuCtxPopCurrent_v2(&mut ptr::null_mut());
-        }
-        status
+        Entered::new(self).map_or_else(|status| status, |_entered| call())
+    }
+
+    /// Makes this context current just once for all the calls that `work` makes through it.
+    pub fn within<R>(&self, work: impl FnOnce() -> R) -> R {
+        // If that fails, each of the calls says so.
+        let _entered = Entered::new(self);
+        work()
     }
 
     /// Waits for everything queued on the GPU, which is `doing` something.
