@@ -198,10 +198,11 @@ impl Queue {
             work: Some(work),
             keeps: Vec::new(),
         });
+        // A backlog is left to the stream's thread, which starts many kernels at a time.
         if is_first {
-            state.start_first()
-        } else {
-            state.start_followers(1)
+            state.start_first();
+        } else if state.started + 1 == state.ended + state.commands.len() {
+            state.start_followers(1);
         }
         self.length.store(state.commands.len(), Ordering::Release);
         let is_lone = is_first && state.started > state.ended && state.leader.is_some();
