@@ -164,15 +164,16 @@ impl Extent {
     }
 }
 
-/// The stride and the size that `numbers` would have if they were packed.
 #[pyfunction]
-pub(crate) fn measure(py: Python<'_>, numbers: Extent) -> (usize, usize) {
+pub(crate) fn stride(py: Python<'_>, numbers: Extent) -> usize {
     // SAFETY: the package passes a CPU tensor of 16-bit numbers.
-    let numbers = unsafe { numbers.read() };
-    py.detach(|| {
-        let stride = codec::stride(numbers);
-        (stride, codec::packed_size(numbers, stride))
-    })
+    py.detach(|| codec::stride(unsafe { numbers.read() }))
+}
+
+#[pyfunction]
+pub(crate) fn packed_size(py: Python<'_>, numbers: Extent, stride: usize) -> usize {
+    // SAFETY: the package passes a CPU tensor of 16-bit numbers.
+    py.detach(|| codec::packed_size(unsafe { numbers.read() }, stride))
 }
 
 #[pyfunction]

@@ -58,6 +58,15 @@ def test_every_bit_pattern_comes_back_from_any_part(device, common):
     assert torch.equal(bits(model[0]), patterns)
 
 
+@pytest.mark.parametrize("varied", [0, 17 * MIB // 2, -MIB // 4])
+def test_a_large_weight_comes_back_whichever_part_shrinks_least(device, varied):
+    patterns = torch.randint(1 << 7, (20 * MIB,), dtype=torch.int16)
+    patterns[varied:][: MIB // 4].random_(31 << 7)
+    model = nn.ParameterList([patterns.view(torch.bfloat16).clone()])
+    assert offload(model, "40M", device=device, compress=True).nbytes < 0.9 * patterns.nbytes
+    assert torch.equal(bits(model[0].clone()), patterns)
+
+
 def test_weights_that_do_not_shrink_stay_as_they_are(device):
     noise = torch.randint(-(1 << 15), 1 << 15, (MIB,), dtype=torch.int16)
     model = nn.ParameterList([noise.view(torch.float16).clone(), torch.ones(MIB)])

@@ -24,9 +24,10 @@ __all__ = [
     "available_memory",
     "check_process",
     "format_size",
-    "measure",
     "pack",
+    "packed_size",
     "parse_size",
+    "stride",
 ]
 
 _T = TypeVar("_T")
@@ -148,7 +149,8 @@ class Unpacker:
         to: tuple[int, int],
     ) -> bool: ...
 
-def measure(numbers: tuple[int, int]) -> tuple[int, int]: ...
+def stride(numbers: tuple[int, int]) -> int: ...
+def packed_size(numbers: tuple[int, int], stride: int) -> int: ...
 def pack(numbers: tuple[int, int], stride: int, to: tuple[int, int]) -> None: ...
 
 @final

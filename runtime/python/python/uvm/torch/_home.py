@@ -8,8 +8,7 @@ from typing import NoReturn
 import torch
 
 from .._errors import Error, ErrorKind
-from .._size import MIB
-from ._layout import Block, Step, laid_out_like, moved, span_of
+from ._layout import SLICE, Block, Step, laid_out_like, moved, span_of
 from ._packing import Packed
 from ._store import Store
 
@@ -17,9 +16,6 @@ set_data = vars(torch._C.TensorBase)["data"].__set__
 """Gives a tensor another's memory, whatever its class says of `data`."""
 
 _storage_id = torch._C._storage_address  # type: ignore[attr-defined, unused-ignore]
-
-SLICE = 16 * MIB
-"""A large weight is copied this much at a time, so that it never exists twice."""
 
 _BEFORE_OR_AFTER = "do that before the capture, or call remove() on what offload() returned first"
 

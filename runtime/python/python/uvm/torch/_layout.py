@@ -1,12 +1,18 @@
 """Where tensors lie in memory, and where a model's go in one managed allocation."""
 
 import dataclasses
+from collections.abc import Iterator
 from typing import TypeAlias
 
 import torch
 
+from .._size import MIB
+
 ALIGNMENT = 256
 """CUDA libraries choose their kernels by alignment up to this, so less could change results."""
+
+SLICE = 16 * MIB
+"""A large weight is copied this much at a time, so that it never exists twice."""
 
 Step: TypeAlias = tuple[int, ...]
 """The numbers of the segments that are needed together."""
@@ -38,6 +44,15 @@ def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
     """Those bytes, as an ordinary tensor in the same memory."""
     span, empty = span_of(tensor), torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return empty.set_(storage_of(tensor), span.start, (len(span),), (1,))
+
+
+def slices_on_host(tensor: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
+    """Those bytes a slice at a time, each with its offset among them."""
+    for index, part in enumerate(bytes_of(tensor).split(SLICE)):
+        if part.is_cuda:
+            # PyTorch reuses pinned memory, and touching new memory takes longer than the copy.
+            part = torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
+        yield index * SLICE, part.cpu()
 
 
 def addresses_of(tensor: torch.Tensor) -> range:

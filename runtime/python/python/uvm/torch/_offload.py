@@ -17,8 +17,8 @@ from .._runtime import Advice, Runtime
 from .._size import Size, in_bytes
 from . import _packing
 from ._choice import SMALL, choose
-from ._home import SLICE, Home, mode_of
-from ._layout import Block, bytes_of, find_blocks, laid_out_like, place, span_of
+from ._home import Home, mode_of
+from ._layout import SLICE, Block, find_blocks, laid_out_like, place, slices_on_host, span_of
 from ._modules import attach
 from ._store import Store
 from ._tensors import follow_leaves, named_tensors, registered
@@ -140,8 +140,8 @@ class Offload:
                 # CUDA must not be given this, which it would take for its own memory.
                 on_host = torch.from_numpy(np.asarray(stored))
                 for member, offset in zip(block.members, offsets, strict=True):
-                    for index, source in enumerate(bytes_of(member).split(SLICE)):
-                        on_host[offset + index * SLICE :][: len(source)] = source.cpu()
+                    for start, source in slices_on_host(member):
+                        on_host[offset + start :][: len(source)] = source
         home = Home(store, block)
         for member, offset in zip(block.members, offsets, strict=True):
             gradient = member.grad if member.is_leaf else None

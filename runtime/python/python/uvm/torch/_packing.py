@@ -1,11 +1,13 @@
 """Weights that are kept packed, on the device and over the link. The runtime has the codec."""
 
+from collections.abc import Iterable
+
 import torch
 
 from .. import _native
 from .._array import Array
 from .._errors import Error, ErrorKind
-from ._layout import Block, Step, bytes_of, laid_out_like, span_of, storage_of
+from ._layout import Block, Step, laid_out_like, slices_on_host, span_of, storage_of
 from ._store import Store
 
 _WORTH = 15 / 16
@@ -26,17 +28,19 @@ def check_support() -> None:
 
 def consider(block: Block) -> None:
     """Notes that `block` is to be packed, if that shrinks it."""
-    if (numbers := _numbers_of(block)) is not None:
-        stride, size = _native.measure(_extent_of(numbers))
-        if size <= _WORTH * len(numbers):
-            block.stride, block.packed_size = stride, size
+    stride = size = 0
+    for start, numbers in _slices_of(block):
+        stride = max(stride, _native.stride(_extent_of(numbers)))
+        size = start // _native.PIECE * stride + _native.packed_size(_extent_of(numbers), stride)
+    if size <= _WORTH * len(block.addresses):
+        block.stride, block.packed_size = stride, size
 
 
 def pack(block: Block, to: Array) -> None:
     """Fills `to`, which is held."""
-    numbers = _numbers_of(block)
-    assert numbers is not None
-    _native.pack(_extent_of(numbers), block.stride, (to.address, to.nbytes))
+    for start, numbers in _slices_of(block):
+        rest = to[start // _native.PIECE * block.stride :]
+        _native.pack(_extent_of(numbers), block.stride, (rest.address, rest.nbytes))
 
 
 class Packed:
@@ -84,12 +88,12 @@ class Packed:
             self._unpacker.unpack(self._store.pager, (), _extent_of(copy), self._stride, numbers)
 
 
-def _numbers_of(block: Block) -> torch.Tensor | None:
+def _slices_of(block: Block) -> Iterable[tuple[int, torch.Tensor]]:
     """The bytes of `block` on the host, if they are one tensor of 16-bit numbers."""
     for member in block.members:
         if member.element_size() == 2 and len(span_of(member)) == len(block.addresses):
-            return bytes_of(member).cpu() if member.data_ptr() % 2 == 0 else None
-    return None
+            return slices_on_host(member) if member.data_ptr() % 2 == 0 else ()
+    return ()
 
 
 def _extent_of(tensor: torch.Tensor) -> tuple[int, int]:
