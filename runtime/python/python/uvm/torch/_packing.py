@@ -77,7 +77,10 @@ class Packed:
         is_whole = tensor.nbytes == self._size and tensor.is_contiguous() and not tensor.is_neg()
         if not is_whole or self._size % _native.BLOCK_BYTES or tensor.is_conj():
             return laid_out_like(tensor, self.read(span_of(tensor)))
-        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device)
+        # `torch.empty` takes twice as long over its arguments.
+        copy = torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device=self._device
+        )
         self._unpack(self._stored, self._step, copy)
         return copy
 
