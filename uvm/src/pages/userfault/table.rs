@@ -1,125 +1,27 @@
-//! The page table and the stream of faults, made with a userfaultfd.
+//! The page table, made with a userfaultfd.
 //!
-//! A chunk without its frame has no pages, so a touch of it is reported. Frames move between their
-//! homes and their chunks with `UFFDIO_MOVE` or `mremap`. When `mremap` would use up the process's
-//! mappings, they are copied instead.
+//! Frames move between their homes and their chunks with `UFFDIO_MOVE` or `mremap`. When `mremap`
+//! would use up the process's mappings, they are copied instead.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Once, OnceLock};
-use std::time::Instant;
 
-use parking_lot::Mutex;
-use userfaultfd::{Event, FaultKind, ReadWrite};
-
-use super::copies::{self, Copies};
-use super::mappings::{Allowance, Homes};
-use super::mover::{Stuck, move_run};
-use super::scratch::Scratch;
-use super::writing::Writing;
-use super::{Fault, FaultSource, Faults, Mover, PageTable, Placed, Refusal, Shared};
+use super::process::Process;
 use crate::frame::Frame;
 use crate::gang::{Gang, Priority};
+use crate::pages::copies::{self, Copies};
+use crate::pages::mappings::Homes;
+use crate::pages::mover::{Stuck, move_run};
+use crate::pages::scratch::Scratch;
+use crate::pages::{Fault, Mover, PageTable, Placed, Refusal, Shared};
 use crate::sys::thread::die;
-use crate::sys::uffd::{Listener, Userfault};
-use crate::sys::{self, Errno, memory, spare};
-use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, ThreadId, copy, warn};
-
-/// The process's userfaultfd.
-#[derive(Debug)]
-pub(super) struct Source {
-    uffd: Userfault,
-    listener: Listener,
-    allowance: Allowance,
-    /// Held from a frame's arrival by `mremap` until it is registered. Two arrivals could otherwise
-    /// merge, and registering one of them would then need a mapping that may not be there.
-    arriving: Mutex<()>,
-    writing: Writing,
-}
-
-impl Source {
-    pub(super) fn open(user_mode_only: bool) -> Result<Self> {
-        let uffd = Userfault::open(user_mode_only)?;
-        let listener =
-            uffd.listen().map_err(|errno| sys::explain("setting up the userfaultfd", errno))?;
-        spare::fill();
-        let (allowance, arriving, writing) = Default::default();
-        Ok(Self { uffd, listener, allowance, arriving, writing })
-    }
-}
-
-impl FaultSource for Source {
-    fn kind(&self) -> Faults {
-        Faults::Userfaultfd
-    }
-
-    fn watch(&self, span: Span) -> Result<(), Errno> {
-        // The span is registered before it is opened, so the kernel never fills a page by itself.
-        self.uffd.watch(span).and_then(|()| memory::open(span))
-    }
-
-    /// Replacing the mapping ends its registration.
-    fn unwatch(&self, _: Span) {}
-
-    fn take(&self) -> Option<Fault> {
-        let event =
-            self.uffd.take_event(&self.listener).unwrap_or_else(|errno| unreadable(errno))?;
-        let Event::Pagefault { kind, rw, addr, thread_id } = event else { return None };
-        let fault = Fault {
-            address: addr.addr(),
-            access: if rw == ReadWrite::Write { Access::Write } else { Access::Read },
-            protected: kind == FaultKind::WriteProtected,
-            thread: ThreadId(thread_id.as_raw()),
-            registers: None,
-            received: Instant::now(),
-        };
-        self.writing.note(&fault);
-        Some(fault)
-    }
-
-    fn wait(&self) {
-        self.listener.wait().unwrap_or_else(|errno| unreadable(errno));
-    }
-
-    fn wake(&self, span: Span) {
-        if let Err(errno) = self.uffd.wake(span) {
-            die(format_args!("cannot wake the threads that wait at {:?}: {errno}", span.start()));
-        }
-    }
-
-    fn dismiss(&self, fault: Fault) {
-        // A swapped-out page can carry its write protection home with it.
-        if fault.protected {
-            _ = self.uffd.unprotect(fault.chunk().into());
-        }
-        self.wake(fault.chunk().into());
-    }
-
-    fn is_user_mode_only(&self) -> bool {
-        self.uffd.is_user_mode_only()
-    }
-
-    fn page_table(
-        &'static self,
-        wanted: Option<Mover>,
-        lanes: Arc<Gang>,
-    ) -> Result<(Arc<dyn PageTable>, Mover)> {
-        let mover = Mover::choose(&self.uffd, wanted)?;
-        let (scratch, copies) = (Scratch::new(lanes.size()), Copies::new(&self.uffd));
-        let table = Table { source: self, mover, lanes, scratch, copies, homes: Homes::default() };
-        Ok((Arc::new(table), mover))
-    }
-}
-
-fn unreadable(errno: Errno) -> ! {
-    die(format_args!(
-        "cannot read the userfaultfd: {errno}. Has the program closed uvm's descriptors?"
-    ))
-}
+use crate::sys::{self, Errno, memory};
+use crate::{Access, CHUNK_SIZE, Chunk, Result, Span, copy, warn};
 
 /// One engine's way of moving frames.
 #[derive(Debug)]
-struct Table {
-    source: &'static Source,
+pub(super) struct Table {
+    process: &'static Process,
     mover: Mover,
     lanes: Arc<Gang>,
     scratch: Scratch,
@@ -145,7 +47,7 @@ impl PageTable for Table {
             self.homes.add(homes);
             return Ok(());
         }
-        self.source.uffd.accept_moves(homes).map_err(|errno| sys::explain("growing a pool", errno))
+        self.process.uffd.accept_moves(homes).map_err(|errno| sys::explain("growing a pool", errno))
     }
 
     unsafe fn map(&self, frames: &[Placed]) -> Vec<Refusal> {
@@ -198,7 +100,7 @@ impl PageTable for Table {
     }
 
     fn allow_writes(&self, chunk: Chunk) {
-        copies::allow_writes(&self.source.uffd, chunk);
+        copies::allow_writes(&self.process.uffd, chunk);
     }
 
     unsafe fn abandon(&self, Placed { chunk, frame }: Placed) {
@@ -220,12 +122,17 @@ impl PageTable for Table {
     }
 
     fn wake(&self, span: Span) {
-        self.source.wake(span);
+        self.process.wake(span);
     }
 }
 
 /// The `unsafe` methods here have the contract of [`PageTable`]'s.
 impl Table {
+    pub(super) fn new(process: &'static Process, mover: Mover, lanes: Arc<Gang>) -> Self {
+        let (scratch, copies) = (Scratch::new(lanes.size()), Copies::new(&process.uffd));
+        Self { process, mover, lanes, scratch, copies, homes: Homes::default() }
+    }
+
     /// Moves `frames` in as few calls as their homes allow, and returns those that did not move.
     unsafe fn shift(&self, direction: Direction, mut frames: Vec<Placed>) -> Vec<(Placed, Errno)> {
         frames.sort_unstable();
@@ -252,7 +159,7 @@ impl Table {
     /// How many of the first chunks of `run` are still as uvm mapped them. A mapping that the program
     /// has put in their place would move too, and then read as zeros.
     fn count_registered(&self, run: &[Placed]) -> usize {
-        let is_registered = |span| self.source.uffd.is_registered(span);
+        let is_registered = |span| self.process.uffd.is_registered(span);
         match run.len() > 1 && is_registered(Span::new(run[0].chunk, run.len())) {
             true => run.len(),
             false => run.iter().take_while(|placed| is_registered(placed.chunk.into())).count(),
@@ -298,7 +205,7 @@ impl Table {
                 unsafe { self.remap(direction, placed) }.map_err(|errno| Stuck { done, errno })
             })?;
             // The advice can cost mappings. It ends when a frame arrives, which brings its own.
-            let Source { writing, allowance, .. } = self.source;
+            let Process { writing, allowance, .. } = self.process;
             if direction == Direction::Park
                 && run.len() > 1
                 && writing.is_likely()
@@ -312,12 +219,12 @@ impl Table {
         let (chunk, home) = (first.chunk, first.frame.home());
         let (from, to) = if direction == Direction::Park { (chunk, home) } else { (home, chunk) };
         // SAFETY: `move_run` stays within the run, which the caller owns.
-        let call = |from, to, length| unsafe { self.source.uffd.move_pages(from, to, length) };
+        let call = |from, to, length| unsafe { self.process.uffd.move_pages(from, to, length) };
         move_run(from, to, run.len(), call)
     }
 
     unsafe fn remap(&self, direction: Direction, placed: Placed) -> Result<(), Errno> {
-        let Source { uffd, allowance, arriving, .. } = self.source;
+        let Process { uffd, allowance, arriving, .. } = self.process;
         let (chunk, home) = (placed.chunk, placed.frame.home());
         if direction == Direction::Park {
             // A GPU would go on copying the pages that it has pinned, and not their replacements.
@@ -358,7 +265,7 @@ impl Table {
         let refused = unsafe { self.map(frames) }.into_iter();
         let mut failed: BTreeMap<_, _> = refused.map(|r| (r.chunk, Shared::Refused(r))).collect();
         for &Placed { chunk, .. } in frames {
-            if !failed.contains_key(&chunk) && self.source.uffd.protect(chunk.into()).is_err() {
+            if !failed.contains_key(&chunk) && self.process.uffd.protect(chunk.into()).is_err() {
                 failed.insert(chunk, Shared::Written);
             }
         }
@@ -426,76 +333,4 @@ unsafe fn compare(chunk: Chunk, witness: Frame) -> Shared {
     // SAFETY: passed on to the caller.
     let same = unsafe { copy::same(pages, witness.pointer(), CHUNK_SIZE) };
     if same { Shared::Intact } else { Shared::Written }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::sys::memory::Segment;
-
-    fn first_byte(chunk: Chunk) -> *mut u8 {
-        Frame::at(chunk).pointer()
-    }
-
-    #[test]
-    fn a_copied_chunk_leaves_its_frame_at_home_and_cannot_be_pinned() {
-        let source: &Source = Box::leak(Box::new(Source::open(true).unwrap()));
-        let lanes = Arc::new(Gang::new("test", 1, || ()).unwrap());
-        let (table, _) = source.page_table(Some(Mover::Mremap), lanes).unwrap();
-        let (chunks, homes) = (Segment::new(2).unwrap(), Segment::new(2).unwrap());
-        source.watch(chunks.span()).unwrap();
-        table.adopt(homes.span()).unwrap();
-        memory::populate(homes.span()).unwrap();
-        let [copied, moved] = [0, 1].map(|index| Placed {
-            chunk: chunks.span().start().after(index),
-            frame: Frame::at(homes.span().start().after(index)),
-        });
-        let is_at_home = |placed: Placed| !memory::is_absent(placed.frame.home().address());
-
-        source.allowance.exhaust();
-        // SAFETY: the chunks and frames are this test's own, and it touches only those with pages.
-        unsafe {
-            assert!(table.map(&[copied]).is_empty());
-            assert!(table.map_own_pages(&[moved], &[]).is_empty());
-            assert!(is_at_home(copied) && !is_at_home(moved));
-            let refusals = table.map_own_pages(&[], &[moved, copied]);
-            let refusals: Vec<_> = refusals.iter().map(|r| (r.chunk, r.errno)).collect();
-            assert_eq!(refusals, [(copied.chunk, Errno::ENOMEM)]);
-
-            first_byte(copied.chunk).write_volatile(1);
-            first_byte(moved.chunk).write_volatile(2);
-            assert!(table.park(&[moved, copied]).is_empty());
-            assert_eq!([copied, moved].map(|placed| placed.frame.pointer().read()), [1, 2]);
-            assert!(chunks.span().iter().all(|chunk| memory::is_absent(chunk.address())));
-
-            assert!(table.map(&[copied]).is_empty());
-            table.abandon(copied);
-            assert!(!is_at_home(copied) && memory::is_absent(copied.chunk.address()));
-        }
-    }
-
-    #[test]
-    fn pages_that_the_kernel_has_moved_without_counting_them_are_kept() {
-        let source: &Source = Box::leak(Box::new(Source::open(true).unwrap()));
-        let lanes = Arc::new(Gang::new("test", 1, || ()).unwrap());
-        // Kernels before 6.8 have neither the call nor its fault.
-        let (table, Mover::Move) = source.page_table(None, lanes).unwrap() else { return };
-        let (chunks, homes) = (Segment::new(1).unwrap(), Segment::new(1).unwrap());
-        let (chunk, home) = (chunks.span().start(), homes.span().start());
-        let placed = [Placed { chunk, frame: Frame::at(home) }];
-        source.watch(chunks.span()).unwrap();
-        table.adopt(homes.span()).unwrap();
-
-        // SAFETY: the chunk and its frame are this test's own, and it reads them once it is parked.
-        unsafe {
-            first_byte(home).write_bytes(7, CHUNK_SIZE);
-            source.uffd.move_pages(home.address(), chunk.address(), CHUNK_SIZE / 4).unwrap();
-            assert!(table.map(&placed).is_empty());
-            source.uffd.move_pages(chunk.address(), home.address(), CHUNK_SIZE / 8).unwrap();
-            assert!(table.park(&placed).is_empty());
-            assert!(
-                std::slice::from_raw_parts(first_byte(home), CHUNK_SIZE).iter().all(|&it| it == 7)
-            );
-        }
-    }
 }
