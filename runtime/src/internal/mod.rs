@@ -9,6 +9,7 @@ mod tally;
 
 use std::time::Duration;
 
+use uvm::Borrower;
 pub use uvm::{
     Bytes, Faults, copy, cuda, fail, gang, machine, open_userfaultfd, reclaim_signal, spawn, trace,
     warn,
@@ -17,7 +18,7 @@ pub use uvm::{
 use crate::cuda::Reach;
 pub use crate::cuda::foreign::{is_capturing, launch_on, order_streams};
 pub use crate::runtime::check_not_freed;
-use crate::{Builder, Device, DeviceKind, Event, Result, Runtime};
+use crate::{Access, Builder, Device, DeviceKind, Event, Loan, Region, Result, Runtime};
 
 /// Fails in a forked child, which has neither the managed memory nor the threads that serve it.
 pub fn check_process() -> Result<()> {
@@ -47,6 +48,16 @@ pub fn faults(runtime: &Runtime) -> Faults {
 /// As [`uvm::Engine::resize`]. [`Device::capacity`] does not change.
 pub fn resize(device: &Device, bytes: usize) -> Result<bool> {
     device.runtime().shared.engine.resize(device.index(), bytes)
+}
+
+/// Lends `ranges` to work that this thread is about to queue, and that reads only a little of them.
+/// What is not on `device` already is reached in place.
+pub fn lend_to_lookup(device: &Device, ranges: &[(Region, Access)]) -> Result<Loan> {
+    let (engine, pieces) = (&device.runtime().shared.engine, device.pieces(ranges)?);
+    Ok(Loan {
+        loan: engine.lend(device.index(), pieces, Borrower::Lookup)?,
+        device: device.clone(),
+    })
 }
 
 /// Waits for all the work that is queued on the GPU whose kernels can use the memory at `address`.

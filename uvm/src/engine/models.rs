@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use loom::thread;
 
-use super::planner::{Aim, Application, Cause, Leg};
+use super::planner::{Aim, Application, Cause, Leaning, Leg};
 use super::rig::{GPU, Rig, THREADS, chunk, fault};
 use super::{housekeeper, reserve, run};
 use crate::Access::{Read, Write};
@@ -50,7 +50,7 @@ impl Rig {
                 thread: ThreadId(3),
                 kept: None,
                 insists: false,
-                thrifty: false,
+                leaning: Leaning::Advised,
             },
         );
         self.machine.lock().touch_on_gpu(chunk(0), Write);

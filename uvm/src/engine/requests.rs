@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use rangemap::RangeSet;
 
-use super::planner::{Aim, Application, Cause, Leg};
+use super::planner::{Aim, Application, Cause, Leaning, Leg};
 use super::tables::Tables;
 use super::tables::reservations::Ticket;
 use super::{Engine, Piece, housekeeper, reserve, run};
@@ -90,21 +90,16 @@ impl Engine {
             let ranges = ranges.map(|(it, access)| Use::new(it.start, it.len(), access)).collect();
             Event::Loan { request, thread, site, device: device.into(), ranges }
         });
-        let (thread, kept) = match borrower {
-            Borrower::Caller => (ThreadId::current(), Some(trace::caller_or(site))),
-            Borrower::WorkOf(thread) => (thread, None),
+        let (thread, kept, leaning) = match borrower {
+            Borrower::Caller => {
+                (ThreadId::current(), Some(trace::caller_or(site)), Leaning::Advised)
+            }
+            Borrower::WorkOf(thread) => (thread, None, Leaning::Advised),
+            Borrower::Lookup => (ThreadId::current(), None, Leaning::InPlace),
         };
-        let ticket = reserve::lend(
-            self.executor()?,
-            Application {
-                device,
-                ranges: spans(&pieces),
-                thread,
-                insists: kept.is_some(),
-                thrifty: false,
-                kept,
-            },
-        )?;
+        let (ranges, insists) = (spans(&pieces), kept.is_some());
+        let application = Application { device, ranges, thread, kept, insists, leaning };
+        let ticket = reserve::lend(self.executor()?, application)?;
         Ok(Loan { engine: Arc::clone(self), ticket: Some(ticket), _pieces: pieces })
     }
 
@@ -145,7 +140,7 @@ impl Engine {
             thread: submitter,
             kept: None,
             insists: false,
-            thrifty: false,
+            leaning: Leaning::Advised,
         };
         let ticket = match application.ranges.iter().all(|(span, _)| span.is_empty()) {
             true => None,
@@ -197,6 +192,8 @@ pub enum Borrower {
     Caller,
     /// Work that this thread submitted, and that ends by itself.
     WorkOf(ThreadId),
+    /// Such work of the calling thread, which reads too little for anything to be worth moving.
+    Lookup,
 }
 
 /// Keeps pieces on a device until dropped.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::executor::{Executor, Poll};
-use super::planner::{Aim, Application, Cause, Leg, draft};
+use super::planner::{Aim, Application, Cause, Leaning, Leg, draft};
 use super::tables::reservations::{Kind, Obstacle, Request, Stall, Terms, Ticket, Verdict};
 use super::tables::{DeviceTables, Tables};
 use super::{fault, housekeeper, run};
@@ -70,13 +70,13 @@ pub(super) fn lend(executor: &Executor, mut application: Application) -> Result<
         };
         end(executor, ticket);
         // Reaching memory in place may have been a choice, and a choice must not cost a refusal.
-        if application.thrifty
+        if application.leaning != Leaning::Advised
             || in_place(&loan).next().is_none()
             || error.kind() == ErrorKind::DeviceError
         {
             return Err(error);
         }
-        (application.thrifty, application.insists) = (true, true);
+        (application.leaning, application.insists) = (Leaning::Resident, true);
     }
 }
 

@@ -29,7 +29,7 @@ use self::extents::Clearance;
 pub(super) use self::extents::{Change, ChangeKind};
 use self::leg::Turn;
 pub(super) use self::leg::{Aim, Cause, Leg, frames_needed, most_frames_needed};
-pub(super) use self::placement::{Application, draft};
+pub(super) use self::placement::{Application, Leaning, draft};
 use super::tables::{ChunkState, Goal, Mapping, Step, Tables};
 use crate::device::{Frame, Pace};
 use crate::pages::{Placed, Refusal};

@@ -24,8 +24,18 @@ pub(crate) struct Application {
     pub(crate) kept: Option<Caller>,
     /// True if it waits for other loans to end, so as to be wholly resident, provided that it fits.
     pub(crate) insists: bool,
-    /// True if as little as possible is to be in place, whatever advice and past use suggest.
-    pub(crate) thrifty: bool,
+    pub(crate) leaning: Leaning,
+}
+
+/// Which way a loan decides for an extent that is not on its device yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Leaning {
+    /// As advice and past use suggest.
+    Advised,
+    /// As little as possible is in place.
+    Resident,
+    /// Nothing is brought over.
+    InPlace,
 }
 
 /// An extent that is resident if there is room. The most deserving sorts first.
@@ -113,9 +123,8 @@ fn place(tables: &Tables, application: &Application, chunks: &RangeSet<Chunk>, t
             {
             } else if tables.reservations.reaches_in_place(device, extent) {
                 left_out.push((extent, Reason::Capacity));
-            } else if let Some(reason) = parts()
-                .filter(|_| !application.thrifty)
-                .find_map(|part| reason_to_stay(tables, part, device))
+            } else if let Some(reason) =
+                parts().find_map(|part| reason_to_stay(tables, part, application))
             {
                 left_out.push((extent, reason));
             } else {
@@ -142,9 +151,18 @@ fn place(tables: &Tables, application: &Application, chunks: &RangeSet<Chunk>, t
     }
 }
 
-/// Why some chunk of `span` should stay on the host while `device` uses it, if one should.
-fn reason_to_stay(tables: &Tables, span: Span, device: Location) -> Option<Reason> {
+/// Why some chunk of `span` should stay on the host while the device uses it, if one should.
+fn reason_to_stay(
+    tables: &Tables,
+    span: Span,
+    &Application { device, leaning, .. }: &Application,
+) -> Option<Reason> {
     let is_absent = |chunk| tables.chunks.get(chunk).frame(device).is_none();
+    match leaning {
+        Leaning::Resident => return None,
+        Leaning::InPlace => return span.iter().any(is_absent).then_some(Reason::Advice),
+        Leaning::Advised => {}
+    }
     let is_advised =
         |chunk| is_absent(chunk) && tables.advised_place(chunk, device) == Some(Location::Host);
     if tables.hints.any(span, |hints| hints.leaves_in_place(device, Location::Host))
@@ -158,7 +176,7 @@ fn reason_to_stay(tables: &Tables, span: Span, device: Location) -> Option<Reaso
 /// The candidates that there is no room for. `named` is all the extents of their loan.
 fn ration(
     tables: &Tables,
-    &Application { device, thrifty, .. }: &Application,
+    &Application { device, leaning, .. }: &Application,
     mut candidates: Vec<Candidate>,
     named: &RangeSet<Chunk>,
 ) -> Vec<Span> {
@@ -195,7 +213,8 @@ fn ration(
         {
             room += victim.len();
         }
-        let admitted = size <= budget && (!absent || !unpreferred || thrifty || size <= room);
+        let may_evict = !unpreferred || leaning == Leaning::Resident;
+        let admitted = size <= budget && (!absent || may_evict || size <= room);
         budget -= if admitted { size } else { 0 };
         room = room.saturating_sub(if admitted && absent { size } else { 0 });
         admitted

@@ -54,7 +54,7 @@ fn event() -> impl Strategy<Value = Event> {
             thread: ThreadId(1),
             kept: None,
             insists,
-            thrifty: false,
+            leaning: Leaning::Advised,
         })
     };
     prop_oneof![
@@ -399,7 +399,7 @@ fn fetched(rig: &Rig, launches: &[&[(usize, usize)]]) -> Vec<usize> {
             thread: ThreadId(1),
             kept: None,
             insists: false,
-            thrifty: false,
+            leaning: Leaning::Advised,
         };
         let before = copied();
         reserve::end(&rig.executor, reserve::lend(&rig.executor, application).unwrap());
