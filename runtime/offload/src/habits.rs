@@ -18,6 +18,14 @@ const PASSES: usize = 4;
 /// A program that never calls a module has one endless pass.
 const MOST_STEPS: usize = 100_000;
 
+/// How much of a step is read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reading {
+    Whole,
+    /// A few rows of a table. That is planned for only if the pass needs all of the table anyway.
+    Sparse,
+}
+
 /// What is known of the passes that begin at one module.
 #[derive(Debug, Default)]
 struct Entry {
@@ -48,6 +56,17 @@ fn size(steps: &[Step]) -> usize {
     steps.iter().map(Vec::len).sum()
 }
 
+/// The steps of a pass that are worth having on the device.
+fn worthwhile(mut steps: Vec<(Step, Reading)>) -> Vec<Step> {
+    let is_whole = |(_, reading): &(Step, Reading)| *reading == Reading::Whole;
+    if !steps.iter().all(is_whole) {
+        let whole = steps.iter().filter(|it| is_whole(it));
+        let needed: FxHashSet<_> = whole.flat_map(|(step, _)| step).copied().collect();
+        steps.retain(|(step, _)| step.iter().all(|segment| needed.contains(segment)));
+    }
+    steps.into_iter().map(|(step, _)| step).collect()
+}
+
 /// Chooses a plan for each pass.
 #[derive(Debug)]
 pub(crate) struct Habits {
@@ -58,7 +77,7 @@ pub(crate) struct Habits {
     entries: FxHashMap<ModuleId, Entry>,
     /// Where the pass that is under way began, and its steps so far.
     module: Option<ModuleId>,
-    steps: Vec<Step>,
+    steps: Vec<(Step, Reading)>,
 }
 
 impl Habits {
@@ -78,9 +97,9 @@ impl Habits {
     }
 
     /// Adds `step` to the pass that is under way.
-    pub(crate) fn note(&mut self, step: &[Segment]) {
+    pub(crate) fn note(&mut self, step: &[Segment], reading: Reading) {
         if self.steps.len() < MOST_STEPS {
-            self.steps.push(step.to_vec());
+            self.steps.push((step.to_vec(), reading));
         }
     }
 
@@ -88,7 +107,7 @@ impl Habits {
     pub(crate) fn begin_pass(&mut self, module: ModuleId) -> Arc<Plan> {
         let (before, steps) = (self.module.replace(module), mem::take(&mut self.steps));
         if let Some(before) = before {
-            self.entries.entry(before).or_default().learn(steps, self.capacity);
+            self.entries.entry(before).or_default().learn(worthwhile(steps), self.capacity);
         }
         self.plan_of(module).filter(|_| before == Some(module)).unwrap_or_else(|| self.usual_plan())
     }
@@ -114,7 +133,7 @@ mod tests {
         let mut habits = Habits::new(ROOT, Vec::new(), 4);
         habits.begin_pass(ROOT);
         let take = |pass: &&[Segment]| {
-            pass.iter().for_each(|&segment| habits.note(&[segment]));
+            pass.iter().for_each(|&segment| habits.note(&[segment], Reading::Whole));
             habits.begin_pass(ROOT).steps().concat()
         };
         passes.iter().map(take).collect()
@@ -124,6 +143,13 @@ mod tests {
     fn a_new_order_is_planned_for_once_it_has_been_repeated() {
         let plans = learnt(&[&[1, 2, 3], &[3, 1, 2], &[2, 3, 1], &[2, 3, 1]]);
         assert_eq!(plans, [[1, 2, 3], [1, 2, 3], [1, 2, 3], [2, 3, 1]]);
+    }
+
+    #[test]
+    fn a_lookup_is_planned_for_only_if_all_of_its_table_is_needed_anyway() {
+        let pass = |last| vec![(vec![0, 1, 2], Reading::Sparse), (last, Reading::Whole)];
+        assert_eq!(worthwhile(pass(vec![2, 3])), [[2, 3]]);
+        assert_eq!(worthwhile(pass(vec![0, 1, 2])), [[0, 1, 2], [0, 1, 2]]);
     }
 
     #[test]

@@ -55,7 +55,9 @@ impl Lender {
 
     /// Waits until the loan has been made.
     pub(crate) fn wait(&self, Request(answer): &Request) -> Result<()> {
-        internal::gang::spin_until(self.patience, || answer.get().is_some());
+        if answer.get().is_none() {
+            internal::gang::spin_until(self.patience, || answer.get().is_some());
+        }
         answer.wait().as_ref().map(drop).map_err(Clone::clone)
     }
 }

@@ -11,15 +11,18 @@
 //! | `lender` | Making loans in the background |
 //! | `pager` | Keeping what is in use, and what the plan wants next, on loan |
 //! | [`codec`] | Packing 16-bit weights without loss |
+//! | `stage` | Unpacking the weights that come next, all with one launch |
 
 pub mod codec;
 mod habits;
 mod lender;
 mod pager;
 mod plan;
+mod stage;
 mod stream;
 
 pub use pager::{Pager, Use};
+pub use stage::{Packing, Stage};
 pub use stream::CudaStream;
 
 /// The number of a segment.

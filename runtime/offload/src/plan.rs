@@ -60,6 +60,11 @@ impl Plan {
         self.pins.contains(&segment)
     }
 
+    /// Whether any step has `segment`.
+    pub(crate) fn has(&self, segment: Segment) -> bool {
+        self.pins(segment) || self.streamed.contains(&segment)
+    }
+
     /// The first position of `step` from `start` on, going round.
     pub(crate) fn find(&self, step: &[Segment], start: usize) -> Option<usize> {
         let positions = self.positions.get(step)?;

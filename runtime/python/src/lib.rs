@@ -50,7 +50,7 @@ mod _native {
     use crate::{
         loan::Loan,
         memory::{Hold, Memory},
-        offload::{Pager, Unpacker, pack, packed_size, stride},
+        offload::{Call, Pager, Shortcuts, Stage, StandIn, Unpacker, pack, packed_size, stride},
         runtime::{Device, DeviceConfig, Runtime},
         stream::{Event, Stream},
     };

@@ -118,6 +118,28 @@ def test_a_few_rows_of_a_table_move_alone(device, lookup, compress):
     assert moved(offloaded, lambda: [model() for _ in range(3)]) <= 4 * MIB
 
 
+@pytest.mark.parametrize("budget", ["10M", "36M"])
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_gpu_reads_many_rows_of_a_table_where_it_is(gpu, budget, is_tied):
+    model = nn.Sequential(nn.Embedding(11000, 728), stack(8), nn.Linear(728, 11000, bias=False))
+    model[2] = model[2] if is_tied else nn.Identity()
+    model[2].weight = model[0].weight if is_tied else None
+    offloaded, plain = offloaded_and_plain(model, budget, "cuda")
+
+    def passes(count):
+        for chosen in torch.randint(11000, (count, 3000), device="cuda"):
+            assert torch.equal(model(chosen), plain(chosen))
+
+    passes(8)
+    if not is_tied:
+        # The layers take 17 MiB, and the table 31.
+        assert offloaded.query(model[0].weight).bytes_in_place > 0
+        assert moved(offloaded, lambda: passes(2)) <= (0 if budget == "36M" else 2 * 18 * MIB)
+    for each in [model, plain]:
+        each[0].weight.mul_(2)
+    passes(8)
+
+
 class Adapted(nn.Module):
     def __init__(self):
         super().__init__()

@@ -49,6 +49,11 @@ def with_a_hook(model, x):
         return model(x)
 
 
+def with_a_default_device(model, x):
+    with x.device:
+        return model(x)
+
+
 def pickled(model, x):
     torch.save(model, file := io.BytesIO())
     file.seek(0)
@@ -82,6 +87,10 @@ USES = {
     "compile a caller": lambda model, x: torch.compile(
         lambda x: model(x) @ model[0].weight, backend="aot_eager"
     )(x),
+    "compile a scaling": lambda model, x: torch.compile(
+        lambda x: model[8].bias * x, backend="aot_eager"
+    )(x),
+    "default device": with_a_default_device,
     "copy of a layer": lambda model, x: copy.deepcopy(model[2]).double()(x.double()),
     "shallow copy": lambda model, x: copy.copy(model)(x),
     "pickle": pickled,
@@ -269,9 +278,9 @@ def interrupt_at(count, calls):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_ctrl_c_at_any_point_leaves_the_model_usable(device, x):
-    model = stack(3)
-    offloaded, plain = offloaded_and_plain(model, "6M", device)
+def test_ctrl_c_at_any_point_leaves_the_model_usable(device, x, compress):
+    model, x = stack(6, torch.bfloat16), x.bfloat16()
+    offloaded, plain = offloaded_and_plain(model, "8M" if compress else "6M", device, compress=compress)
     with ThreadPoolExecutor(1) as other_thread:
         for count in itertools.count():
             sys.settrace(interrupt_at(count, calls := itertools.count()))
@@ -284,7 +293,7 @@ def test_ctrl_c_at_any_point_leaves_the_model_usable(device, x):
             assert torch.equal(other_thread.submit(model, x).result(), plain(x))
             if next(calls) <= count:
                 break
-    assert count > 20
+    assert count > 10
     assert offloaded.runtime.counters().faults == 0
 
 

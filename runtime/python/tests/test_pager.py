@@ -5,6 +5,7 @@ import ctypes
 
 import numpy as np
 import pytest
+from conftest import open_gpu
 
 import uvm
 from uvm import MIB, _native
@@ -81,6 +82,30 @@ def test_an_address_is_valid_again_with_the_next_although_that_had_to_be_unpacke
     assert model.keeps([1, 2, 3, 4, 9, 10, 11])
 
 
+def test_a_table_that_is_only_looked_up_stays_on_the_host(gpu):
+    model, table = Model(gpu), tuple(range(5))
+
+    def in_place():
+        return gpu.query(model.weights[:5]).bytes_in_place
+
+    def layers():
+        reached = model.pager.look_up(table, in_place)
+        assert all(model.pager.call(1, step, model.is_resident, *step) for step in STEPS[4:])
+        return reached
+
+    assert [model.pager.call(0, (), layers) for _ in range(8)][-1] == 8 * MIB
+    before = gpu.counters()
+    model.pager.call(0, (), layers)
+    assert gpu.counters().since(before).migrations == 0
+    assert model.pager.operate(table, (), in_place) == 0
+
+
+def test_a_lookup_is_declined_if_its_table_cannot_be_pinned():
+    model = Model(open_gpu("16M", pinned_limit="4M"), STEPS[:1])
+    assert model.pager.look_up(tuple(range(SEGMENTS)), pytest.fail) is None
+    assert model.passes(1)
+
+
 @contextlib.contextmanager
 def capturing(model):
     """Has the model's work go to a stream that is being captured. The capture must survive."""
@@ -101,6 +126,7 @@ def test_what_a_graph_may_use_stays_until_the_pager_is_closed(gpu):
     with capturing(model):
         assert model.pager.operate((0, 7), (), model.is_resident, 7)
         assert not model.pager.rebudget(-100 * MIB)
+        assert model.pager.look_up((8, 9), pytest.fail) is None
         with pytest.raises(uvm.Error, match="cannot write"):
             model.pager.operate((0,), (0,), pytest.fail)
     model.passes(6)

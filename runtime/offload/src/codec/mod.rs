@@ -18,14 +18,15 @@
 //! A *block* is 1,024 numbers, which one warp unpacks. Each of its 32 *lanes* has four runs of eight
 //! numbers, and one word of each plane. The escapes are in the order of the lanes.
 
-mod gpu;
+mod unpacker;
 
 use std::array;
 use std::cmp::Reverse;
 
 use rayon::prelude::*;
 
-pub use self::gpu::Unpacker;
+pub(crate) use self::unpacker::JOBS;
+pub use self::unpacker::{Job, Unpacker};
 
 /// The bytes of an array that are packed together.
 pub const PIECE: usize = 1 << 20;

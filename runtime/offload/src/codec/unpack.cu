@@ -1,16 +1,25 @@
 // Each warp unpacks one block. mod.rs describes the format, and has the same steps for the CPU.
 
 constexpr unsigned BLOCK = 1024, LANES = 32, WARPS = 8, HEADER = 128, PLANE = 4 * LANES;
-constexpr unsigned BLOCKS_PER_PIECE = 512;
+constexpr unsigned BLOCKS_PER_PIECE = 512, JOBS = 8;
+
+// Each row of the grid does one job.
+struct Jobs {
+    struct {
+        const unsigned char *packed;
+        size_t stride;
+        uint4 *numbers;
+        size_t blocks;
+    } rows[JOBS];
+};
 
 // Turns two numbers, each rotated left by one bit, back.
 __device__ unsigned rotate_back(unsigned pair) {
     return (pair >> 1 & 0x7FFF7FFF) | (pair << 15 & 0x80008000);
 }
 
-extern "C" __global__ void __launch_bounds__(WARPS * LANES)
-    uvm_unpack(const unsigned char *__restrict__ packed, size_t stride, uint4 *__restrict__ numbers,
-               size_t all_blocks) {
+__device__ void unpack(const unsigned char *__restrict__ packed, size_t stride,
+                       uint4 *__restrict__ numbers, size_t all_blocks) {
     const unsigned lane = threadIdx.x % LANES;
     const size_t own = size_t(blockIdx.x) * WARPS + threadIdx.x / LANES;
     const unsigned block = own % BLOCKS_PER_PIECE;
@@ -67,4 +76,9 @@ extern "C" __global__ void __launch_bounds__(WARPS * LANES)
             rotate_back(__byte_perm(low.y, high.y, 0x7362)),
         };
     }
+}
+
+extern "C" __global__ void __launch_bounds__(WARPS * LANES) uvm_unpack(const Jobs jobs) {
+    const auto job = jobs.rows[blockIdx.y];
+    if (size_t(blockIdx.x) * WARPS < job.blocks) unpack(job.packed, job.stride, job.numbers, job.blocks);
 }

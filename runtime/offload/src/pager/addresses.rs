@@ -11,6 +11,7 @@ use uvm_runtime::internal::fail;
 
 use super::Pager;
 use super::state::{State, union};
+use crate::habits::Reading;
 use crate::{CudaStream, Step};
 
 /// One kernel is taken to have the addresses of this many weights at most.
@@ -55,6 +56,7 @@ impl Pager {
         state.exposed.remove(&thread);
         self.wait_for_room(&mut state, &resident, stream)?;
         state.exposed.insert(thread, resident.clone());
+        state.note(&resident, Reading::Whole);
         let brought = self.bring(&mut state, &resident);
         brought.map(drop).inspect_err(|_| _ = state.exposed.remove(&thread))
     }

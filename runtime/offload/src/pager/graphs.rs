@@ -18,10 +18,10 @@ impl Pager {
         stream.is_some_and(|stream| stream.is_capturing(&self.device))
     }
 
-    /// The stream whose work so far may be using the weights. One that is being captured cannot be
+    /// `stream`, if its work so far may be using the weights. One that is being captured cannot be
     /// waited for, and PyTorch waits for the GPU before a capture.
-    pub(super) fn busy_stream(&self, state: &State) -> Option<CudaStream> {
-        state.stream.filter(|&stream| !self.is_capturing(Some(stream)))
+    pub(super) fn if_busy(&self, stream: Option<CudaStream>) -> Option<CudaStream> {
+        stream.filter(|&stream| !self.is_capturing(Some(stream)))
     }
 
     /// If `stream` is being captured, keeps `step` and all the weights for good, or fails. Returns

@@ -8,6 +8,7 @@
 
 mod addresses;
 mod graphs;
+mod lookups;
 mod state;
 
 use std::sync::Arc;
@@ -18,10 +19,10 @@ use std::{iter, mem, thread};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use uvm_runtime::internal::trace::record::Purpose;
 use uvm_runtime::internal::{self, Bytes, fail};
-use uvm_runtime::{Access, Device, RawBuffer, Region, Result};
+use uvm_runtime::{Access, Device, Loan, RawBuffer, Region, Result};
 
 use self::state::{Claim, State, union};
-use crate::habits::Habits;
+use crate::habits::{Habits, Reading};
 use crate::lender::{Lender, Request};
 use crate::plan::Plan;
 use crate::{CudaStream, ModuleId, Segment, Step};
@@ -59,6 +60,7 @@ pub struct Use<'a> {
     stream: Option<CudaStream>,
     position: Option<usize>,
     writes: Vec<Request>,
+    in_place: Option<Loan>,
 }
 
 impl Pager {
@@ -104,6 +106,13 @@ impl Pager {
         self.state.lock().keeps(step)
     }
 
+    /// Whether an operation on `stream` may read `step` with no more ado, as part of a use that the
+    /// calling thread has begun on that stream. This never waits, and says no instead.
+    pub fn is_at_hand(&self, step: &[Segment], stream: Option<CudaStream>) -> bool {
+        let is_kept = self.state.try_lock().is_some_and(|state| state.keeps_on(step, stream));
+        is_kept && internal::check_process().is_ok() && !self.is_capturing(stream)
+    }
+
     /// Whether any thread is in a module.
     pub fn is_calling(&self) -> bool {
         self.calls.load(Ordering::Relaxed) > 0
@@ -122,15 +131,16 @@ impl Pager {
         written: &[Segment],
         stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
-        let (mut state, written) = (self.state.lock(), union(written.iter()));
         if !written.is_empty() && self.is_capturing(stream) {
             fail!(InvalidOperation, "a CUDA graph cannot write offloaded weights: try `uvm exec`");
         }
-        let stream = self.note_capture(&mut state, &step, stream)?;
-        if written.is_empty() && state.keeps(&step) {
-            return self.begin(state, Claim::new(Step::new(), false), &[], stream);
-        }
-        self.begin(state, Claim::new(step, false), &written, stream)
+        self.begin_operation(self.state.lock(), step, &union(written.iter()), stream)
+    }
+
+    /// The same for an operation that only reads. Returns none if `step` does not [fit](Self::fits).
+    pub fn try_operate(&self, step: Step, stream: Option<CudaStream>) -> Result<Option<Use<'_>>> {
+        let state = self.state.lock();
+        state.fits(&step).then(|| self.begin_operation(state, step, &[], stream)).transpose()
     }
 
     /// Begins the call of `module`, whose own weights are `step`. They are kept if they fit.
@@ -146,8 +156,9 @@ impl Pager {
             let plan = state.habits.as_mut().map(|habits| habits.begin_pass(module));
             state.begin_pass(plan.unwrap_or_default());
         }
-        let step = if state.fits(&step) { step } else { Step::new() };
-        self.begin(state, Claim::new(step, true), &[], stream)
+        let claim = Claim::new(if state.fits(&step) { step } else { Step::new() }, true, stream);
+        state.note(&claim.step, Reading::Whole);
+        self.begin(state, claim, &[])
     }
 
     /// Changes the budget to what the weights take now and `spare` bytes, or to the nearest that is
@@ -192,21 +203,34 @@ impl Pager {
         Ok(true)
     }
 
+    fn begin_operation(
+        &self,
+        mut state: MutexGuard<'_, State>,
+        step: Step,
+        written: &[Segment],
+        stream: Option<CudaStream>,
+    ) -> Result<Use<'_>> {
+        let stream = self.note_capture(&mut state, &step, stream)?;
+        let is_kept = written.is_empty() && state.keeps(&step);
+        let claim = Claim::new(if is_kept { Step::new() } else { step }, false, stream);
+        state.note(&claim.step, Reading::Whole);
+        self.begin(state, claim, written)
+    }
+
     fn begin(
         &self,
         mut state: MutexGuard<'_, State>,
         claim: Claim,
         written: &[Segment],
-        stream: Option<CudaStream>,
     ) -> Result<Use<'_>> {
-        let (step, number) = (claim.step.clone(), claim.number);
+        let (step, number, stream) = (claim.step.clone(), claim.number, claim.stream);
         self.wait_for_room(&mut state, &step, stream)?;
         self.calls.fetch_add(claim.is_call.into(), Ordering::Relaxed);
         state.claims.push(claim);
         let brought = if step.is_empty() { Ok(None) } else { self.bring(&mut state, &step) };
         drop(state);
-        let mut begun =
-            Use { pager: self, claim: number, stream, position: None, writes: Vec::new() };
+        let (position, writes, in_place) = Default::default();
+        let mut begun = Use { pager: self, claim: number, stream, position, writes, in_place };
         begun.position = brought?;
         begun.writes.extend(written.iter().map(|&segment| self.request(segment, Access::Write)));
         begun.writes.iter().try_for_each(|it| self.lender.wait(it)).map(|()| begun)
@@ -218,7 +242,7 @@ impl Pager {
         step: &[Segment],
         stream: Option<CudaStream>,
     ) -> Result<()> {
-        while union(state.in_use().iter().chain(step)).len() > state.capacity {
+        while !state.has_room_for(state.used().chain(step)) {
             if !state.exposed.is_empty() {
                 self.follow(state, stream)?;
                 state.exposed.clear();
@@ -247,7 +271,6 @@ impl Pager {
 
     /// Waits until `step`, which is in use, is on the device. Returns its position in the plan.
     fn bring(&self, state: &mut State, step: &[Segment]) -> Result<Option<usize>> {
-        state.habits.iter_mut().for_each(|habits| habits.note(step));
         let position = state.plan.find(step, state.position);
         state.position = position.unwrap_or(state.position);
         self.update(state);
@@ -262,17 +285,17 @@ impl Pager {
 
     /// Brings the requests in line with what is in use, and with the plan.
     fn update(&self, state: &mut State) {
-        let (in_use, plan) = (state.in_use(), Arc::clone(&state.plan));
-        let unpinned = in_use.iter().copied().filter(|&segment| !plan.pins(segment));
-        let passing: Vec<_> = unpinned.chain(state.coming()).collect();
+        let plan = Arc::clone(&state.plan);
+        let mut passing = union(state.used().filter(|&&segment| !plan.pins(segment)));
+        passing.extend(state.coming());
         // Most steps change nothing, and looking at every segment would make a pass quadratic.
         let is_same = |(old, passed): &(_, _)| Arc::ptr_eq(old, &plan) && *passed == passing;
         if state.requested.as_ref().is_some_and(is_same)
-            && in_use.iter().all(|&segment| state.requests[segment].is_some())
+            && state.used().all(|&segment| state.requests[segment].is_some())
         {
             return;
         }
-        let wanted = state.wanted();
+        let wanted = state.wanted(&self.everything);
         self.keep(state, wanted.into_iter());
         state.requested = state.holds.is_empty().then_some((plan, passing));
     }
@@ -282,7 +305,7 @@ impl Pager {
         state.requested = None;
         let mut is_wanted = vec![false; state.requests.len()];
         wanted.clone().for_each(|segment| is_wanted[segment] = true);
-        let stream = self.busy_stream(state);
+        let stream = self.if_busy(state.stream);
         let unwanted = state.requests.iter_mut().zip(is_wanted).filter(|&(_, wanted)| !wanted);
         unwanted.filter_map(|(request, _)| request.take()).for_each(|it| it.end(stream));
         for segment in wanted {
@@ -291,10 +314,20 @@ impl Pager {
     }
 
     fn follow(&self, state: &mut State, stream: Option<CudaStream>) -> Result<()> {
-        let Some(new) = stream.filter(|&new| state.stream != Some(new)) else { return Ok(()) };
-        let old = self.busy_stream(state);
-        state.stream = Some(new);
-        old.map_or(Ok(()), |old| new.follow(old, &self.device))
+        if stream.is_none() || stream == state.stream {
+            return Ok(());
+        }
+        self.order_streams(mem::replace(&mut state.stream, stream), stream)
+    }
+
+    /// Makes the work on `later` from now on wait for what is running on `earlier`.
+    pub(crate) fn order_streams(
+        &self,
+        earlier: Option<CudaStream>,
+        later: Option<CudaStream>,
+    ) -> Result<()> {
+        let streams = self.if_busy(earlier).zip(later);
+        streams.map_or(Ok(()), |(earlier, later)| later.follow(earlier, &self.device))
     }
 
     fn request(&self, segment: Segment, access: Access) -> Request {
@@ -327,6 +360,9 @@ impl Drop for Use<'_> {
     fn drop(&mut self) {
         if internal::check_process().is_err() {
             return;
+        }
+        if let Some((stream, loan)) = self.stream.zip(self.in_place.take()) {
+            stream.end(loan);
         }
         let (pager, mut state) = (self.pager, self.pager.state.lock());
         let index = state.claims.iter().rposition(|claim| claim.number == self.claim);

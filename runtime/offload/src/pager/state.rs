@@ -9,7 +9,7 @@ use std::thread::{self, ThreadId};
 use rustc_hash::FxHashMap;
 use uvm_runtime::Hold;
 
-use crate::habits::Habits;
+use crate::habits::{Habits, Reading};
 use crate::lender::Request;
 use crate::plan::Plan;
 use crate::{CudaStream, Segment, Step};
@@ -50,19 +50,23 @@ pub(super) struct Claim {
     pub(super) thread: ThreadId,
     pub(super) step: Step,
     pub(super) is_call: bool,
+    /// The loans outlast the work that is on this when the claim ends.
+    pub(super) stream: Option<CudaStream>,
 }
 
 impl Claim {
-    pub(super) fn new(step: Step, is_call: bool) -> Self {
+    pub(super) fn new(mut step: Step, is_call: bool, stream: Option<CudaStream>) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let (number, thread) = (MADE.fetch_add(1, Ordering::Relaxed), thread::current().id());
-        Self { number, thread, step: union(step.iter()), is_call }
+        step.sort_unstable();
+        step.dedup();
+        Self { number, thread, step, is_call, stream }
     }
 }
 
 impl State {
     /// The steps that the calling thread is using.
-    fn own(&self) -> impl Iterator<Item = &Step> {
+    fn own(&self) -> impl Iterator<Item = &Step> + Clone {
         let thread = thread::current().id();
         self.claims.iter().filter(move |claim| claim.thread == thread).map(|claim| &claim.step)
     }
@@ -73,16 +77,36 @@ impl State {
     }
 
     pub(super) fn fits(&self, step: &[Segment]) -> bool {
-        self.needed_with(step) <= self.capacity
+        self.has_room_for(self.own().flatten().chain(&self.captured).chain(step))
+    }
+
+    /// Whether the device holds all of `segments`. Repeats are looked for only if they matter.
+    pub(super) fn has_room_for<'a>(
+        &self,
+        segments: impl Iterator<Item = &'a Segment> + Clone,
+    ) -> bool {
+        segments.clone().count() <= self.capacity || union(segments).len() <= self.capacity
     }
 
     pub(super) fn keeps(&self, step: &[Segment]) -> bool {
         step.iter().all(|segment| self.own().any(|own| own.binary_search(segment).is_ok()))
     }
 
-    pub(super) fn in_use(&self) -> Step {
+    /// Whether the calling thread has one claim on all of `step`, for work on `stream`.
+    pub(super) fn keeps_on(&self, step: &[Segment], stream: Option<CudaStream>) -> bool {
+        let thread = thread::current().id();
+        let mut own = self.claims.iter().filter(|it| (it.thread, it.stream) == (thread, stream));
+        own.any(|claim| step.iter().all(|segment| claim.step.binary_search(segment).is_ok()))
+    }
+
+    /// The segments that are in use, some of them more than once.
+    pub(super) fn used(&self) -> impl Iterator<Item = &Segment> + Clone {
         let claimed = self.claims.iter().map(|claim| &claim.step);
-        union(claimed.chain(self.exposed.values()).flatten().chain(&self.captured))
+        claimed.chain(self.exposed.values()).flatten().chain(&self.captured)
+    }
+
+    pub(super) fn in_use(&self) -> Step {
+        union(self.used())
     }
 
     /// The segments that are expected next, other than pinned ones.
@@ -90,13 +114,24 @@ impl State {
         self.plan.window(self.position).chain(self.foreseen.iter().copied())
     }
 
-    /// What should be on the device now, the most urgent first.
-    pub(super) fn wanted(&self) -> Vec<Segment> {
+    /// What should be on the device now, the most urgent first. If `everything` fits, whatever has
+    /// come of it stays.
+    pub(super) fn wanted(&self, everything: &[Segment]) -> Vec<Segment> {
         let mut is_listed = vec![false; self.requests.len()];
-        let planned = self.plan.pinned().iter().copied().chain(self.coming());
+        let may_stay = self.habits.is_some() && everything.len() <= self.capacity;
+        let staying = everything.iter().copied().take_while(|_| may_stay);
+        let staying = staying.filter(|&segment| self.requests[segment].is_some());
+        let planned = self.plan.pinned().iter().copied().chain(self.coming()).chain(staying);
         let wanted = self.in_use().into_iter().chain(planned.take_while(|_| self.holds.is_empty()));
         let wanted = wanted.filter(|&segment| !mem::replace(&mut is_listed[segment], true));
         wanted.take(self.capacity).collect()
+    }
+
+    /// Adds `step`, which is in ascending order, to what is learnt of this pass.
+    pub(super) fn note(&mut self, step: &[Segment], reading: Reading) {
+        if let Some(habits) = self.habits.as_mut().filter(|_| !step.is_empty()) {
+            habits.note(step, reading);
+        }
     }
 
     pub(super) fn begin_pass(&mut self, plan: Arc<Plan>) {

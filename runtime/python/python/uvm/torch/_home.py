@@ -8,12 +8,10 @@ from typing import NoReturn
 import torch
 
 from .._errors import Error, ErrorKind
-from ._layout import SLICE, Block, Step, laid_out_like, moved, span_of
+from .._native import StandIn
+from ._layout import SLICE, Block, Step, alias_of, laid_out_like, moved, span_of
 from ._packing import Packed
 from ._store import Store
-
-set_data = vars(torch._C.TensorBase)["data"].__set__
-"""Gives a tensor another's memory, whatever its class says of `data`."""
 
 _storage_id = torch._C._storage_address  # type: ignore[attr-defined, unused-ignore]
 
@@ -42,10 +40,6 @@ class Home:
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return tensor.layout is torch.strided and _storage_id(tensor) in self._storages
-
-    def is_at_hand(self) -> bool:
-        """Whether this thread keeps the bytes on the device, at their own addresses."""
-        return self.packed is None and self.pager.keeps(self.step)
 
     def is_filled_by(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` has as many bytes. If it repeats them, it is taken to need all."""
@@ -79,6 +73,16 @@ class Home:
             return packed.copy_of(tensor)
         return laid_out_like(tensor, self.read(span_of(tensor), tensor.device))
 
+    def give_stand_in(self, tensor: torch.Tensor) -> StandIn:
+        """For `tensor`, which fills this."""
+        with self._unpacking, torch.inference_mode(False):
+            if (packed := self.packed) is not None:
+                stand_in = packed.stand_in_for(tensor)
+            else:
+                stand_in = StandIn.plain(tensor, alias_of(tensor), self.pager, self.step)
+            vars(tensor)["_uvm_stand_in"] = stand_in
+            return stand_in
+
     def write(self, span: range, source: torch.Tensor) -> None:
         """The reverse of `read`, once it is not packed."""
         self.store.write(moved(span, self.place.start), source)
@@ -97,6 +101,7 @@ class Home:
                 self.memory = self.store.view(self.place)
                 self._storages[_storage_id(self.memory)] = self.memory
                 _point(list(filter(self.holds, self.tensors.values())), self.memory)
+                self.store.unpacked += len(self.place)
                 self.step, self.packed = self.store.step_of(self.place), None
                 self.usual_step = self.usual_step and self.step
 
@@ -132,6 +137,17 @@ def _point(tensors: list[torch.Tensor], memory: torch.Tensor) -> None:
     for tensor in tensors:
         with mode_of(tensor):
             set_data(tensor, laid_out_like(tensor, memory[span_of(tensor).start :]))
+
+
+def set_data(tensor: torch.Tensor, new: torch.Tensor) -> None:
+    """Gives `tensor` another's memory, whatever its class says of `data`."""
+    drop_stand_in(tensor)
+    vars(torch._C.TensorBase)["data"].__set__(tensor, new)
+
+
+def drop_stand_in(tensor: torch.Tensor) -> None:
+    """Prepares for `tensor` to get other memory, or another layout."""
+    vars(tensor).pop("_uvm_stand_in", None)
 
 
 def mode_of(tensor: torch.Tensor) -> torch.inference_mode:

@@ -60,6 +60,16 @@ def addresses_of(tensor: torch.Tensor) -> range:
     return moved(span_of(tensor), storage_of(tensor).data_ptr())
 
 
+def alias_of(tensor: torch.Tensor) -> torch.Tensor:
+    """An ordinary tensor in the same memory, with the same layout."""
+    return laid_out_like(tensor, bytes_of(tensor))
+
+
+def extent_of(tensor: torch.Tensor) -> tuple[int, int]:
+    """The address and the size of a contiguous, ordinary `tensor`, for the runtime."""
+    return tensor.data_ptr(), tensor.nbytes
+
+
 def laid_out_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
     """What `tensor` would be if it began at the first of the bytes in `memory`."""
     start = int(memory.storage_offset()) // tensor.element_size()

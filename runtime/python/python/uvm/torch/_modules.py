@@ -11,27 +11,38 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.nn import Linear, Module
-from torch.nn.modules import module as _hooks
+from torch.nn import Module
 
-from .._native import Pager
-from ._layout import Step
+from .._native import Call, Pager
+from ._shortcuts import SHORTCUTS
+from ._stage import Stage
 from ._tensors import leaves, named_tensors
-from ._weight import Weight, for_reading, home_of, is_watched, refuse_conversion, uncompiled
+from ._weight import Weight, home_of, refuse_conversion
 from ._yielding import Yielder
 
-_linear = torch._C._nn.linear
-_LINEAR_FORWARD = Linear.forward if Linear.forward.__module__ == Linear.__module__ else None
+
+class Passes:
+    """Runs the calls that come from outside a model."""
+
+    def __init__(self, pager: Pager, yielder: Yielder | None, stage: Stage | None) -> None:
+        self.pager, self._yielder, self._stage = pager, yielder, stage
+
+    def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        if self._stage is not None:
+            self._stage.begin_pass()
+        if self._yielder is None:
+            return call.run(args, kwargs)
+        body = functools.partial(call.run, args, kwargs)
+        return self._yielder.run_pass(self.pager, id(call), (args, kwargs), body)
 
 
-def attach(
-    module: Module, pager: Pager, yielder: Yielder | None, undo: contextlib.ExitStack
-) -> None:
+def attach(module: Module, passes: Passes, undo: contextlib.ExitStack) -> None:
     """Prepares a module that has weights in or below it."""
     _link_tables(module)
+    homes = [home for _, it in named_tensors(module, recurse=False) if (home := home_of(it))]
+    call = Call(module, homes, passes.pager, SHORTCUTS, passes.run)
     # PyTorch calls this in place of the hooks and `forward`, and leaves it out of copies.
-    undo.enter_context(_setting(module, "_compiled_call_impl", _Call(module, pager, yielder)))
+    undo.enter_context(_setting(module, "_compiled_call_impl", call))
     undo.enter_context(_setting(module, "_apply", _Apply(module)))
     undo.enter_context(module._register_load_state_dict_pre_hook(_assign_in_place, True))
 
@@ -54,72 +65,6 @@ def _setting(module: Module, name: str, value: object) -> Iterator[None]:
     if attributes.get(name) is value:
         del attributes[name]
         attributes.update({name: earlier} if earlier is not None else {})
-
-
-class _Call:
-    """Calls a module with its own weights on the device, for kernels that take their addresses."""
-
-    def __init__(self, module: Module, pager: Pager, yielder: Yielder | None) -> None:
-        # A strong reference would keep the GPU's memory until Python next collects cycles.
-        self._module: Any = weakref.ref(module)
-        self._compiled = module._compiled_call_impl
-        self._id, self._pager, self._yielder = id(module), pager, yielder
-        homes = (home_of(tensor) for _, tensor in named_tensors(module, recurse=False))
-        self._homes = [home for home in homes if home is not None]
-
-    @uncompiled
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        pager, module, step = self._pager, self._module(), Step()
-        body, is_nested = self._compiled or module._call_impl, pager.is_calling()
-        if is_nested and not self._homes:
-            return body(*args, **kwargs)
-        yielder = None if is_nested else self._yielder
-        # A yielder has to see each operation.
-        if not (self._compiled or kwargs or yielder) and _is_bare_product(module, args):
-            weight, bias = module._parameters["weight"], module._parameters["bias"]
-            # The product of a packed weight needs only an unpacked copy.
-            if is_nested and bias is None and (home := home_of(weight)) and (packed := home.packed):
-                return _linear(args[0], packed.copy_of(weight))
-            body, args = _product, (args[0], weight, bias)
-        elif kwargs:
-            body = functools.partial(body, **kwargs)
-        for home in self._homes:
-            step += home.usual_step
-        if yielder is None:
-            result = pager.call(self._id, step, body, *args)
-        else:
-            call = functools.partial(pager.call, self._id, step, body, *args)
-            result = yielder.run_pass(pager, self._id, (args, kwargs), call)
-        # Autocast would keep a converted copy of every weight.
-        torch.clear_autocast_cache()
-        return result
-
-
-def _product(rows: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-    weight, bias = for_reading(weight), None if bias is None else for_reading(bias)
-    with torch._C._DisableTorchDispatch():
-        return _linear(rows, weight, bias)
-
-
-def _is_bare_product(module: Any, inputs: tuple[object, ...]) -> bool:
-    """Whether calling `module` would do nothing but multiply an ordinary tensor by its weights.
-
-    Most calls would, and they are three times cheaper if their operations are not dispatched.
-    """
-    if type(module) is not Linear or Linear.forward is not _LINEAR_FORWARD:
-        return False
-    own = vars(module)
-    parameters: dict[str, object] = own["_parameters"]
-    if "forward" in own or is_watched() or F.linear is not _linear:
-        return False
-    if own["_forward_hooks"] or own["_forward_pre_hooks"]:
-        return False
-    if _hooks._global_forward_hooks or _hooks._global_forward_pre_hooks:
-        return False
-    if len(inputs) != 1 or type(inputs[0]) is not torch.Tensor or "bias" not in parameters:
-        return False
-    weight, bias = parameters.get("weight"), parameters["bias"]
-    return type(weight) is Weight and (bias is None or type(bias) is Weight)
 
 
 class _Apply:

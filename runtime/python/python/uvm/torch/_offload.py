@@ -19,7 +19,8 @@ from . import _packing
 from ._choice import SMALL, choose
 from ._home import Home, mode_of
 from ._layout import SLICE, Block, find_blocks, laid_out_like, place, slices_on_host, span_of
-from ._modules import attach
+from ._modules import Passes, attach
+from ._stage import Stage
 from ._store import Store
 from ._tensors import follow_leaves, named_tensors, registered
 from ._weight import adopt, disown, home_of
@@ -100,9 +101,11 @@ class Offload:
             self._homes += (self._absorb(block, store) for block in trimmed)
             _follow_leaves(model)
             self.runtime.advise(store.array, Advice.READ_MOSTLY)
+            stage = Stage(store, model, device) if compress else None
+            passes = Passes(store.pager, yielder, stage)
             for module in model.modules():
                 if any(home_of(tensor) for _, tensor in named_tensors(module)):
-                    attach(module, store.pager, yielder, undo)
+                    attach(module, passes, undo)
             undo.callback(store.pager.close)
             self._undo = undo.pop_all()
 

@@ -7,7 +7,7 @@ import torch
 from .. import _native
 from .._array import Array
 from .._errors import Error, ErrorKind
-from ._layout import Block, Step, laid_out_like, slices_on_host, span_of, storage_of
+from ._layout import Block, Step, extent_of, laid_out_like, slices_on_host, span_of, storage_of
 from ._store import Store
 
 _WORTH = 15 / 16
@@ -30,8 +30,8 @@ def consider(block: Block) -> None:
     """Notes that `block` is to be packed, if that shrinks it."""
     stride = size = 0
     for start, numbers in _slices_of(block):
-        stride = max(stride, _native.stride(_extent_of(numbers)))
-        size = start // _native.PIECE * stride + _native.packed_size(_extent_of(numbers), stride)
+        stride = max(stride, _native.stride(extent_of(numbers)))
+        size = start // _native.PIECE * stride + _native.packed_size(extent_of(numbers), stride)
     if size <= _WORTH * len(block.addresses):
         block.stride, block.packed_size = stride, size
 
@@ -40,7 +40,7 @@ def pack(block: Block, to: Array) -> None:
     """Fills `to`, which is held."""
     for start, numbers in _slices_of(block):
         rest = to[start // _native.PIECE * block.stride :]
-        _native.pack(_extent_of(numbers), block.stride, (rest.address, rest.nbytes))
+        _native.pack(extent_of(numbers), block.stride, (rest.address, rest.nbytes))
 
 
 class Packed:
@@ -51,6 +51,8 @@ class Packed:
         self._stored, self._stride, self._size = block.stored, block.stride, len(block.plain)
         self._device, self._address = memory.device, store.array.address
         self._step = store.step_of(block.stored)
+        self.staged: dict[tuple[torch.dtype, torch.Size], tuple[_native.Stage, int]] = {}
+        """The stage and the block's number there, by the layout that the stage gives it."""
 
     def hide_addresses(self) -> None:
         """Makes C++ code that asks for one fail, where it would have found nothing. It is final."""
@@ -72,10 +74,20 @@ class Packed:
             self._unpack(offsets, self._store.step_of(offsets), numbers)
         return numbers[span.start - start :]
 
+    @property
+    def place(self) -> tuple[Step, tuple[int, int], int, int]:
+        """As the runtime's stage wants it."""
+        pieces = self._address + self._stored.start, len(self._stored)
+        return self._step, pieces, self._stride, self._size + -self._size % _native.BLOCK_BYTES
+
+    def is_all_of(self, tensor: torch.Tensor) -> bool:
+        """Whether `tensor`, which lies in the block, is its numbers in their order."""
+        is_whole = tensor.nbytes == self._size and tensor.is_contiguous()
+        return is_whole and not (tensor.is_neg() or tensor.is_conj())
+
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """An ordinary tensor that is what `tensor`, which lies in the block, should be."""
-        is_whole = tensor.nbytes == self._size and tensor.is_contiguous() and not tensor.is_neg()
-        if not is_whole or self._size % _native.BLOCK_BYTES or tensor.is_conj():
+        if self._size % _native.BLOCK_BYTES or not self.is_all_of(tensor):
             return laid_out_like(tensor, self.read(span_of(tensor)))
         # `torch.empty` takes twice as long over its arguments.
         copy = torch.empty_strided(
@@ -84,11 +96,15 @@ class Packed:
         self._unpack(self._stored, self._step, copy)
         return copy
 
+    def stand_in_for(self, tensor: torch.Tensor) -> _native.StandIn:
+        staged = self.staged.get((tensor.dtype, tensor.shape)) if self.is_all_of(tensor) else None
+        return _native.StandIn.packed(tensor, self.copy_of, staged)
+
     def _unpack(self, offsets: range, step: Step, to: torch.Tensor) -> None:
-        packed, numbers = (self._address + offsets.start, len(offsets)), _extent_of(to)
+        packed, numbers = (self._address + offsets.start, len(offsets)), extent_of(to)
         if not self._unpacker.unpack(self._store.pager, step, packed, self._stride, numbers):
             copy = self._store.read(offsets, self._device)
-            self._unpacker.unpack(self._store.pager, (), _extent_of(copy), self._stride, numbers)
+            self._unpacker.unpack(self._store.pager, (), extent_of(copy), self._stride, numbers)
 
 
 def _slices_of(block: Block) -> Iterable[tuple[int, torch.Tensor]]:
@@ -97,7 +113,3 @@ def _slices_of(block: Block) -> Iterable[tuple[int, torch.Tensor]]:
         if member.element_size() == 2 and len(span_of(member)) == len(block.addresses):
             return slices_on_host(member) if member.data_ptr() % 2 == 0 else ()
     return ()
-
-
-def _extent_of(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), tensor.nbytes

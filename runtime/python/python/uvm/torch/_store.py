@@ -30,6 +30,8 @@ class Store:
             self._current_stream = functools.partial(stream_of, device.ordinal)
         self.size = max((block.stored.stop for block in blocks), default=0)
         """Without the places of packed blocks, which come last."""
+        self.unpacked = 0
+        """The size of those places that have been filled since."""
         size = max((block.plain.stop for block in blocks), default=0)
         self.array = runtime.zeroed(size, np.uint8)
         runtime.set_name(self.array, f"{type(model).__name__} weights")
@@ -45,6 +47,14 @@ class Store:
     @functools.cached_property
     def unpacker(self) -> _native.Unpacker:
         return _native.Unpacker(self._device._native)
+
+    def current_stream(self) -> int | None:
+        return self._current_stream() if self._current_stream else None
+
+    def spare(self) -> int:
+        """What is left of the budget with all the weights on the device."""
+        taken = sum(-(-size // self._segment) for size in (self.size, self.unpacked))
+        return max(self.pager.budget() - taken * self._segment, 0)
 
     def view(self, offsets: range) -> torch.Tensor:
         """Those bytes as the device sees them, in a storage of their own. Nothing is lent."""

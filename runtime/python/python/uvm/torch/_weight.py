@@ -15,15 +15,17 @@ import torch
 from torch._ops import OpOverload
 
 from .._errors import Error, ErrorKind
-from ._home import Home, mode_of, set_data
-from ._layout import bytes_of, laid_out_like, span_of, storage_of
+from .._native import StandIn
+from ._home import Home, drop_stand_in, mode_of, set_data
+from ._layout import alias_of, span_of, storage_of
 from ._operation import PARTS, Argument, Effects, effects_of, run
+from ._shortcuts import SHORTCUTS
 from ._tensors import tensors_in
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 
-def uncompiled(function: _F) -> _F:
+def _uncompiled(function: _F) -> _F:
     """Keeps `torch.compile` out of `function` and all that it calls."""
     return cast(_F, torch.compiler.disable(function))
 
@@ -34,11 +36,13 @@ class Weight(torch.Tensor):
     _uvm_home: Home | None = None
     _uvm_kind: type[torch.Tensor] = torch.Tensor
     """The class that it had, and that its copies have."""
+    _uvm_stand_in: StandIn | None = None
+    """What the shortcuts read in its place. They have it made when they need it."""
 
     __torch_function__: Any = torch._C._disabled_torch_function_impl
 
     @classmethod
-    @uncompiled
+    @_uncompiled
     def __torch_dispatch__(  # type: ignore[override]
         cls,
         func: OpOverload,
@@ -56,10 +60,12 @@ class Weight(torch.Tensor):
                     return _guarded(func._op(*args), [home])
                 if home.pager.fits(home.step):
                     return _guarded(home.pager.operate(home.step, (), func._op, *args), [home])
+        if func is _EMBEDDING and not kwargs and (rows := _embed(*args)) is not None:
+            return rows
         if effects.may_only_view:
             return func.decompose(*args, **kwargs)
         if func is _SET:
-            _share(*args)
+            _prepare_to_set(*args)
         if effects.narrow and not kwargs:
             args = effects.narrow(_count_parts, *args) or args
         operands = _operands(effects, args, kwargs)
@@ -67,18 +73,20 @@ class Weight(torch.Tensor):
             if effects.uses_elements:
                 result = run(func._op, args, kwargs, operands)
             else:
+                for operand in filter(lambda it: it.is_written, operands):
+                    drop_stand_in(operand.tensor)
                 result = func._op(*args, **kwargs)
             return _guarded(result, [operand.home for operand in operands])
 
-    @uncompiled
+    @_uncompiled
     def __mul__(self, other: Any) -> Any:
         """A norm scales by its own small weight, and dispatching that would double its time."""
-        is_plain = type(self) is Weight and type(other) is torch.Tensor and not is_watched()
-        if is_plain and (home := home_of(self)) is not None and home.is_at_hand():
-            # The pager has to hear of the stream, which need not be the module's.
-            with torch._C._DisableTorchDispatch():
-                return home.pager.operate(home.step, (), torch.mul, self, other)
-        return super().__mul__(other)
+        scaled = SHORTCUTS.scale(self, other)
+        return super().__mul__(other) if scaled is None else scaled
+
+    def _uvm_make_stand_in(self) -> StandIn | None:
+        home = home_of(self) if type(self) is Weight else None
+        return home.give_stand_in(self) if home and home.is_filled_by(self) else None
 
     @property
     def data(self) -> torch.Tensor:
@@ -148,12 +156,13 @@ class Weight(torch.Tensor):
 
     def _exposed(self) -> torch.Tensor:
         self.data_ptr()
-        return _unguarded(self)
+        return alias_of(self)
 
 
+_EMBEDDING = torch.ops.aten.embedding.default
 _SET = torch.ops.aten.set_.source_Tensor
 
-_OURS = "_uvm_home", "_uvm_kind", "_is_param"
+_OURS = "_uvm_home", "_uvm_kind", "_uvm_stand_in", "_is_param"
 """The attributes that a tensor has only as a weight."""
 
 
@@ -161,24 +170,6 @@ def home_of(tensor: torch.Tensor) -> Home | None:
     """Where `tensor` lies, if it is offloaded. `set_` can have given it other memory."""
     home = tensor._uvm_home if isinstance(tensor, Weight) else None
     return home if home is not None and home.holds(tensor) else None
-
-
-def for_reading(tensor: torch.Tensor) -> torch.Tensor:
-    """What an operation that is not dispatched may read in place of `tensor`.
-
-    That is still a `Weight` only if it is packed no longer, and this thread has it on the device.
-    """
-    home = home_of(tensor)
-    return tensor if home is None or home.is_at_hand() else home.copy_of(tensor)
-
-
-def is_watched() -> bool:
-    """Whether anything but a weight needs to see this thread's operations, as autograd does."""
-    return (
-        torch.is_grad_enabled()
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
-    )
 
 
 def adopt(tensor: torch.Tensor, data: torch.Tensor, home: Home) -> None:
@@ -196,7 +187,7 @@ def disown(weight: torch.Tensor) -> None:
     """Makes `weight`, which has other memory now, what it was before."""
     if isinstance(weight, Weight):
         with mode_of(weight):
-            data = _unguarded(weight)
+            data = alias_of(weight)
             _swap(weight, torch.Tensor._make_subclass(weight._uvm_kind, data, weight.requires_grad))
         for name in _OURS:
             vars(weight).pop(name, None)
@@ -224,6 +215,15 @@ def _watch_assignments() -> torch.library.Library:
     # Ordinary tensors do not have this key.
     library.impl(check, watched, "PythonTLSSnapshot")  # type: ignore[no-untyped-call, unused-ignore]
     return library
+
+
+def _prepare_to_set(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    # `set_` asks both for their addresses.
+    if isinstance(tensor, Weight):
+        drop_stand_in(tensor)
+        for home in filter(None, [home_of(tensor), home_of(source)]):
+            home.unpack()
+    _share(tensor, source)
 
 
 def _share(tensor: torch.Tensor, source: torch.Tensor) -> None:
@@ -263,6 +263,26 @@ def _sole_home(args: tuple[Any, ...]) -> Home | None:
     return home if home.is_filled_by(weights[0]) else None
 
 
+def _embed(table: torch.Tensor, chosen: torch.Tensor, *rest: Any) -> torch.Tensor | None:
+    """Looks up rows, unless only some parts of the table should be brought for that."""
+    home = None if isinstance(chosen, Weight) else home_of(table)
+    if home is None or not home.is_filled_by(table):
+        return None
+    parts = _count_parts(table)
+    if (packed := home.packed) is not None:
+        return None if parts else _EMBEDDING._op(packed.copy_of(table), chosen, *rest)
+    if not parts or 2 * chosen.numel() > len(table):
+        return None
+    # Any other use of such a table would move each part in turn, which costs more once it is pinned.
+    if 2 * chosen.numel() <= parts and not home.pager.fits(home.step):
+        return None
+    with torch._C._DisableTorchDispatch():
+        rows = home.pager.look_up(home.step, _EMBEDDING._op, table, chosen, *rest)
+    if rows is not None and home.pager.keeps(home.step):
+        home.usual_step = ()
+    return rows
+
+
 def _count_parts(tensor: torch.Tensor) -> int:
     """How many segments `tensor` fills, if using only some of them would save anything."""
     if (home := home_of(tensor)) is None:
@@ -284,10 +304,6 @@ def _guarded(result: Any, homes: list[Home]) -> Any:
                 _register(view, home)
                 return view
     return result
-
-
-def _unguarded(tensor: torch.Tensor) -> torch.Tensor:
-    return laid_out_like(tensor, bytes_of(tensor))
 
 
 def _register(weight: torch.Tensor, home: Home) -> None:

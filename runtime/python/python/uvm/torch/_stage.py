@@ -1,0 +1,69 @@
+"""Lending the spare budget to the runtime's stage, which unpacks several weights at a time."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch.nn import Linear, Module
+
+from .. import _native
+from .._size import MIB
+from ._layout import extent_of
+from ._store import Store
+from ._weight import Weight, home_of
+
+_MOST = 512 * MIB
+"""A GPU takes longer to unpack this much than the host takes to ask for it."""
+
+
+class _Room(NamedTuple):
+    memory: torch.Tensor
+    view: Callable[[int, int], torch.Tensor]
+    stream: int | None
+    """The latest that used it."""
+
+
+class Stage:
+    """For the packed weights of the `Linear` layers of `model`."""
+
+    def __init__(self, store: Store, model: Module, device: torch.device) -> None:
+        layers = [module for module in model.modules() if type(module) is Linear]
+        weights = [layer._parameters.get("weight") for layer in layers]
+        found = {
+            home.packed: (weight.dtype, weight.shape)
+            for weight in weights
+            if type(weight) is Weight and (home := home_of(weight)) and home.packed
+        }
+        places, self._layouts = [packed.place for packed in found], list(found.values())
+        self._native = _native.Stage(store.pager, store.unpacker, places)
+        self._store, self._device = store, device
+        self._room: _Room | None = None
+        sizes = [size for *_, size in places]
+        self._least, self._most = min(sizes, default=0), min(sum(sizes), _MOST)
+        for number, (packed, layout) in enumerate(found.items()):
+            packed.staged[layout] = self._native, number
+
+    def begin_pass(self) -> None:
+        """Takes as much room as is spare now."""
+        if self._store.pager.is_capturing():
+            return
+        room, stream = self._room, self._store.current_stream()
+        size = min(self._most, self._store.spare())
+        size = size if size >= self._least else 0
+        if room is None or room.memory.nbytes != size:
+            with torch.inference_mode(False):
+                memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+            room = _Room(memory, functools.partial(_view, memory, self._layouts), stream)
+        elif room.stream != stream:
+            room.memory.record_stream(torch.cuda.current_stream(self._device))
+            room = room._replace(stream=stream)
+        if self._native.begin_pass(extent_of(room.memory), room.view):
+            self._room = room
+
+
+def _view(
+    memory: torch.Tensor, layouts: list[tuple[torch.dtype, torch.Size]], number: int, offset: int
+) -> torch.Tensor:
+    dtype, shape = layouts[number]
+    return memory[offset : offset + shape.numel() * dtype.itemsize].view(dtype).view(shape)
