@@ -280,7 +280,9 @@ def interrupt_at(count, calls):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_point_leaves_the_model_usable(device, x, compress):
     model, x = stack(6, torch.bfloat16), x.bfloat16()
-    offloaded, plain = offloaded_and_plain(model, "8M" if compress else "6M", device, compress=compress)
+    offloaded, plain = offloaded_and_plain(
+        model, "8M" if compress else "6M", device, compress=compress
+    )
     with ThreadPoolExecutor(1) as other_thread:
         for count in itertools.count():
             sys.settrace(interrupt_at(count, calls := itertools.count()))

@@ -81,6 +81,17 @@ def test_weights_that_are_unpacked_for_good_take_the_room_back(device, x, copies
     assert len(copies) == LAYERS - 3
 
 
+def test_the_room_is_done_without_if_there_is_no_memory_for_it(device, x, copies, monkeypatch):
+    def empty(size, real=torch.empty, **options):
+        if size == 4 * MIB:
+            raise torch.cuda.OutOfMemoryError
+        return real(size, **options)
+
+    monkeypatch.setattr(torch, "empty", empty)
+    warmed_up(device, x)
+    assert len(copies) == 4 * LAYERS
+
+
 def test_any_order_is_right_whatever_was_expected(device, x):
     model, plain, _ = warmed_up(device, x)
     choose = random.Random(0)
@@ -164,8 +175,7 @@ def test_a_trace_records_the_weights_and_not_their_copies(device, x):
 def test_a_compiled_layer_may_call_the_others(device, x):
     model = nn.Sequential(Network())
     model[0].compile(backend="aot_eager")
-    plain = copy.deepcopy(model).to(device)
-    offloaded_and_plain(model, "12M", device, compress=True)
+    _, plain = offloaded_and_plain(model, "12M", device, compress=True)
     for _ in range(3):
         assert torch.equal(model(x), plain(x))
 
@@ -179,12 +189,17 @@ def test_threads_take_turns_with_the_room(device, x):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_rows_that_are_not_contiguous_give_the_same_bits(device, x, mode):
-    model, plain, _ = warmed_up(device, x)
-    rows = torch.randn(33, 5, 728, dtype=torch.bfloat16, device=device).transpose(0, 1)
-    with mode():
-        for route in [[0], [1]]:
-            assert torch.equal(model(rows, route), plain(rows, route))
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_strided_batches_of_rows_give_the_same_bits(device, compress, mode, is_frozen):
+    model = Network().requires_grad_(not is_frozen)
+    _, plain = offloaded_and_plain(model, "12M", device, compress=compress)
+    for shape in [(4, 728, 9), (2, 728, 300)]:
+        rows = torch.randn(shape, dtype=torch.bfloat16, device=device).mT
+        with mode():
+            assert torch.equal(*(each(rows, [0]) for each in [model, plain]))
+            assert torch.equal(*(each(rows, [1]) for each in [model, plain]))
+            assert torch.equal(*(rows @ each.layers[1].weight for each in [model, plain]))
+            assert torch.equal(*(each.layers[1].weight @ rows.mT for each in [model, plain]))
 
 
 @pytest.mark.usefixtures("gpu")

@@ -76,6 +76,11 @@ impl Shortcuts {
         if self.is_patched(&own)? || self.is_hooked(&own)? || self.is_watched(py)? {
             return Ok(None);
         }
+        // How PyTorch multiplies other rows depends on whether the weight requires a gradient.
+        let is_contiguous = rows.call_method0(intern!(py, "is_contiguous"));
+        if !is_contiguous.and_then(|it| it.is_truthy()).unwrap_or(false) {
+            return Ok(None);
+        }
         let parameters =
             own.as_any().get_item(intern!(py, "_parameters"))?.cast_into::<PyDict>()?;
         let weight = parameters.get_item(intern!(py, "weight"))?;

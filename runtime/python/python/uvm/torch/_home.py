@@ -13,6 +13,9 @@ from ._layout import SLICE, Block, Step, alias_of, laid_out_like, moved, span_of
 from ._packing import Packed
 from ._store import Store
 
+PARTS = 4
+"""A weight is used in parts if it has this many segments, and an operand is as small a share."""
+
 _storage_id = torch._C._storage_address  # type: ignore[attr-defined, unused-ignore]
 
 _BEFORE_OR_AFTER = "do that before the capture, or call remove() on what offload() returned first"
@@ -44,6 +47,13 @@ class Home:
     def is_filled_by(self, tensor: torch.Tensor) -> bool:
         """Whether `tensor` has as many bytes. If it repeats them, it is taken to need all."""
         return tensor.nbytes >= len(self.place)
+
+    def count_parts(self, table: torch.Tensor) -> int:
+        """How many segments `table` fills, if using only some of them would save anything."""
+        is_paged = self.store.size > self.pager.budget()
+        is_worth_it = len(self.step) >= PARTS and (is_paged or (self.packed and table.dim() > 2))
+        # Finding the parts waits for the GPU, which a capture forbids.
+        return len(self.step) if is_worth_it and not self.pager.is_capturing() else 0
 
     def step_of(self, span: range) -> Step:
         """The segments that have `span`, once it is not packed."""

@@ -1,6 +1,7 @@
 """Operations that take a whole table, of experts or of embeddings, and use only a few entries.
 
-Each is rewritten to take a copy of just those, so that the others need not be on the device.
+Each is rewritten to take a copy of just those, so that the others need not be on the device. A GPU
+can also read embeddings where they are.
 """
 
 import itertools
@@ -9,11 +10,34 @@ from typing import Any, TypeAlias
 
 import torch
 
+from ._home import Home
+
 Arguments: TypeAlias = tuple[Any, ...]
 CountParts: TypeAlias = Callable[[torch.Tensor], int]
 """Says in how many parts a table moves, or 0 if there is nothing to gain."""
 Narrow: TypeAlias = Callable[..., Arguments | None]
 """From a `CountParts` and an operation's arguments, makes others with a smaller table, or none."""
+
+EMBEDDING = torch.ops.aten.embedding.default
+
+
+def embed(home: Home, table: torch.Tensor, chosen: torch.Tensor, *rest: Any) -> torch.Tensor | None:
+    """Looks up rows of `table`, unless all or parts of it should be brought over for that."""
+    if not home.is_filled_by(table):
+        return None
+    parts = home.count_parts(table)
+    if (packed := home.packed) is not None:
+        return None if parts else EMBEDDING._op(packed.copy_of(table), chosen, *rest)
+    if not parts or 2 * chosen.numel() > len(table):
+        return None
+    # If such a table is the output layer too, reading it in place would pin it anew in each pass.
+    if 2 * chosen.numel() <= parts and not home.pager.fits(home.step):
+        return None
+    with torch._C._DisableTorchDispatch():
+        rows = home.pager.look_up(home.step, EMBEDDING._op, table, chosen, *rest)
+    if rows is not None and home.pager.keeps(home.step):
+        home.usual_step = ()
+    return rows
 
 
 def _grouped_product(

@@ -8,13 +8,9 @@ import torch
 from torch._ops import OpOverload
 
 from .._native import Pager
-from ._home import Home
+from ._home import PARTS, Home
 from ._layout import Step, bytes_of, span_of
 from ._lookups import NARROWINGS, Narrow
-
-PARTS = 4
-"""A weight is used in parts if it has this many segments, and an operand is as small a share."""
-
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -24,6 +20,8 @@ class Effects(NamedTuple):
 
     may_only_view: bool
     """It is made of other operations, which return a view or a copy as the case may be."""
+    may_fold: bool
+    """It is a product that may take a batch of matrices for one tall matrix."""
     uses_elements: bool
     written: frozenset[int | str]
     """The positions and names of the arguments."""
@@ -53,11 +51,26 @@ def effects_of(operation: OpOverload) -> Effects:
     )
     return Effects(
         may_only_view,
+        operation.name() in ("aten::linear", "aten::matmul"),
         not (is_view or reshapes or (takes_shape and not written)),
         frozenset(written),
         narrow,
         not (may_only_view or written or narrow or has_list),
     )
+
+
+def refold(product: OpOverload, left: torch.Tensor, right: torch.Tensor, *rest: Any) -> Any:
+    """Takes a product apart, as happens by itself outside inference mode, if that could matter.
+
+    Whether a strided batch is folded, and so its rounding, depends on whether a view of the weight
+    requires a gradient. Returns none for other products.
+    """
+    if any(it.is_nested or it.layout is not torch.strided for it in (left, right)):
+        return None
+    if right.dim() <= 2 and (left.dim() <= 2 or left.is_contiguous()):
+        return None
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False):
+        return product._op_dk(_COMPOSITE, left, right, *rest)
 
 
 class Argument(NamedTuple):

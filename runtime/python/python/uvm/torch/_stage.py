@@ -11,7 +11,7 @@ from .. import _native
 from .._size import MIB
 from ._layout import extent_of
 from ._store import Store
-from ._weight import Weight, home_of
+from ._weight import home_of
 
 _MOST = 512 * MIB
 """A GPU takes longer to unpack this much than the host takes to ask for it."""
@@ -29,11 +29,11 @@ class Stage:
 
     def __init__(self, store: Store, model: Module, device: torch.device) -> None:
         layers = [module for module in model.modules() if type(module) is Linear]
-        weights = [layer._parameters.get("weight") for layer in layers]
+        weights = [weight for layer in layers for weight in layer.parameters(recurse=False)]
         found = {
-            home.packed: (weight.dtype, weight.shape)
+            packed: (weight.dtype, weight.shape)
             for weight in weights
-            if type(weight) is Weight and (home := home_of(weight)) and home.packed
+            if (home := home_of(weight)) and (packed := home.packed) and packed.is_all_of(weight)
         }
         places, self._layouts = [packed.place for packed in found], list(found.values())
         self._native = _native.Stage(store.pager, store.unpacker, places)
@@ -52,14 +52,22 @@ class Stage:
         size = min(self._most, self._store.spare())
         size = size if size >= self._least else 0
         if room is None or room.memory.nbytes != size:
-            with torch.inference_mode(False):
-                memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+            memory = self._allocate(size)
             room = _Room(memory, functools.partial(_view, memory, self._layouts), stream)
         elif room.stream != stream:
             room.memory.record_stream(torch.cuda.current_stream(self._device))
             room = room._replace(stream=stream)
         if self._native.begin_pass(extent_of(room.memory), room.view):
             self._room = room
+
+    def _allocate(self, size: int) -> torch.Tensor:
+        try:
+            with torch.inference_mode(False):
+                return torch.empty(size, dtype=torch.uint8, device=self._device)
+        except torch.cuda.OutOfMemoryError:
+            # The budget is more than the GPU has.
+            self._most = 0
+            return self._allocate(0)
 
 
 def _view(

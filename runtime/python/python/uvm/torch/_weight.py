@@ -18,7 +18,8 @@ from .._errors import Error, ErrorKind
 from .._native import StandIn
 from ._home import Home, drop_stand_in, mode_of, set_data
 from ._layout import alias_of, span_of, storage_of
-from ._operation import PARTS, Argument, Effects, effects_of, run
+from ._lookups import EMBEDDING, embed
+from ._operation import Argument, Effects, effects_of, refold, run
 from ._shortcuts import SHORTCUTS
 from ._tensors import tensors_in
 
@@ -54,13 +55,16 @@ class Weight(torch.Tensor):
         for kind in types:
             if not issubclass(kind, Weight):
                 return NotImplemented
+        if effects.may_fold and (product := refold(func, *args)) is not None:
+            return product
         if effects.is_simple and not kwargs and (home := _sole_home(args)) is not None:
             with torch._C._DisableTorchDispatch():
                 if not effects.uses_elements:
                     return _guarded(func._op(*args), [home])
                 if home.pager.fits(home.step):
                     return _guarded(home.pager.operate(home.step, (), func._op, *args), [home])
-        if func is _EMBEDDING and not kwargs and (rows := _embed(*args)) is not None:
+        is_lookup = func is EMBEDDING and not (kwargs or isinstance(args[1], Weight))
+        if is_lookup and (home := home_of(args[0])) and (rows := embed(home, *args)) is not None:
             return rows
         if effects.may_only_view:
             return func.decompose(*args, **kwargs)
@@ -159,7 +163,6 @@ class Weight(torch.Tensor):
         return alias_of(self)
 
 
-_EMBEDDING = torch.ops.aten.embedding.default
 _SET = torch.ops.aten.set_.source_Tensor
 
 _OURS = "_uvm_home", "_uvm_kind", "_uvm_stand_in", "_is_param"
@@ -263,34 +266,8 @@ def _sole_home(args: tuple[Any, ...]) -> Home | None:
     return home if home.is_filled_by(weights[0]) else None
 
 
-def _embed(table: torch.Tensor, chosen: torch.Tensor, *rest: Any) -> torch.Tensor | None:
-    """Looks up rows, unless only some parts of the table should be brought for that."""
-    home = None if isinstance(chosen, Weight) else home_of(table)
-    if home is None or not home.is_filled_by(table):
-        return None
-    parts = _count_parts(table)
-    if (packed := home.packed) is not None:
-        return None if parts else _EMBEDDING._op(packed.copy_of(table), chosen, *rest)
-    if not parts or 2 * chosen.numel() > len(table):
-        return None
-    # Any other use of such a table would move each part in turn, which costs more once it is pinned.
-    if 2 * chosen.numel() <= parts and not home.pager.fits(home.step):
-        return None
-    with torch._C._DisableTorchDispatch():
-        rows = home.pager.look_up(home.step, _EMBEDDING._op, table, chosen, *rest)
-    if rows is not None and home.pager.keeps(home.step):
-        home.usual_step = ()
-    return rows
-
-
 def _count_parts(tensor: torch.Tensor) -> int:
-    """How many segments `tensor` fills, if using only some of them would save anything."""
-    if (home := home_of(tensor)) is None:
-        return 0
-    is_paged = home.store.size > home.pager.budget()
-    is_worth_it = len(home.step) >= PARTS and (is_paged or (home.packed and tensor.dim() > 2))
-    # Finding the parts waits for the GPU, which a capture forbids.
-    return len(home.step) if is_worth_it and not home.pager.is_capturing() else 0
+    return home.count_parts(tensor) if (home := home_of(tensor)) else 0
 
 
 def _guarded(result: Any, homes: list[Home]) -> Any:
