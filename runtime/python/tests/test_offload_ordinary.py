@@ -326,6 +326,17 @@ def test_a_look_at_one_row_does_not_change_what_a_call_keeps(device):
     assert model[0]()
 
 
+def test_a_lookup_does_not_change_what_a_tied_module_keeps(device):
+    class Probe(nn.Linear):
+        def forward(self, _):
+            return is_kept(self.weight)
+
+    model = nn.Sequential(nn.Embedding(4096, 728), stack(4), Probe(728, 4096))
+    model[2].weight = model[0].weight
+    offload(model, "18M", device=device)
+    assert all(model(torch.tensor([7], device=device)) for _ in range(3))
+
+
 def test_calls_on_one_thread_may_end_in_any_order(device):
     class Switching(nn.Linear):
         def forward(self, other):

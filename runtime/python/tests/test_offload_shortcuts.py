@@ -2,17 +2,23 @@
 
 import contextlib
 import copy
+import gc
 import random
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from models import offloaded_and_plain
 from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from uvm import MIB
+from uvm.torch import offload
 from uvm.torch._packing import Packed
+from uvm.torch._stage import _Room
 
 pytestmark = pytest.mark.usefixtures("inference")
 
@@ -117,6 +123,7 @@ CHANGES = {
     "own view": lambda it, _: setattr(it.weight, "data", it.weight.data[:1].expand_as(it.weight)),
     "set": lambda it, other: it.weight.set_(other.weight.data),
     "set ordinary": lambda it, _: it.weight.set_(-it.weight.data),
+    "set storage": lambda it, _: it.weight.set_((-it.weight).untyped_storage(), 0, it.weight.shape),
     "write": lambda it, _: it.weight.neg_(),
     "data": lambda it, _: setattr(it.weight, "data", -it.weight.data),
     "share": lambda it, _: it.weight.new_empty(0).set_(it.weight.data).neg_(),
@@ -137,6 +144,67 @@ def test_a_change_to_a_weight_is_seen(device, x, change, name):
         CHANGES[change](each.get_submodule(name), other)
     assert torch.equal(model(x), plain(x))
     assert not torch.equal(model(x), before)
+
+
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.parametrize(
+    "resize", [lambda it: it.resize_(1), lambda it: torch.neg(it[:1].clone(), out=it)]
+)
+def test_a_resized_weight_is_seen(device, x, resize):
+    model, plain, _ = warmed_up(device, x)
+    for each in [model, plain]:
+        resize(each.scale.weight.requires_grad_(False))
+    assert torch.equal(model(x), plain(x))
+
+
+def test_a_weight_may_have_a_tangent(device, x, compress):
+    model = Network()
+    _, plain = offloaded_and_plain(model, "12M", device, compress=compress)
+    model(x)
+
+    def tangent(each, name):
+        weight = each.get_parameter(name)
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(weight, torch.ones_like(weight))
+            return forward_ad.unpack_dual(torch.func.functional_call(each, {name: dual}, x)).tangent
+
+    for name in ["layers.1.weight", "layers.3.bias", "scale.weight"]:
+        assert torch.equal(tangent(model, name), tangent(plain, name))
+
+
+def with_fake_tensors(model, x):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return model(x, []).shape
+
+
+@pytest.mark.parametrize(
+    "first", [with_fake_tensors, lambda model, x: torch.func.jvp(model, (x,), (x,))[1].tolist()]
+)
+def test_the_first_pass_may_be_intercepted(device, x, first):
+    model = Network()
+    _, plain = offloaded_and_plain(model, "12M", device, compress=True)
+    assert first(model, x) == first(plain, x)
+    assert torch.equal(model(x), plain(x))
+
+
+def test_the_room_is_freed_although_a_view_of_a_weight_is_kept(device, x):
+    gc.collect()
+    model, _, offloaded = warmed_up(device, x)
+    [room] = [weakref.ref(it.memory) for it in gc.get_objects() if type(it) is _Room]
+    view = model.layers[1].weight.data
+    offloaded.remove()
+    assert room() is None
+    assert torch.equal(view.cpu(), model.layers[1].weight)
+
+
+def test_a_model_that_was_compiled_can_be_collected(device):
+    model = Network()
+    model.compile(backend="aot_eager")
+    offload(model, "12M", device=device)
+    reference = weakref.ref(model)
+    del model
+    gc.collect()
+    assert reference() is None
 
 
 class Keeping(TorchFunctionMode):

@@ -31,7 +31,7 @@ impl Order {
         self.advance(Some(weight));
     }
 
-    /// `weight`, and those that are expected after it. In a loop that goes on for ever.
+    /// `weight`, and those that are expected after it. It is endless if the order has a loop.
     pub(super) fn from(&self, weight: usize) -> impl Iterator<Item = usize> {
         iter::successors(Some(weight), |&weight| {
             let Successor { weight, is_usual } = self.successors[weight];

@@ -1,9 +1,9 @@
 //! Calling a module with its own weights on the device, for kernels that take their addresses.
 
 use pyo3::exceptions::PyReferenceError;
-use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyWeakrefReference};
+use pyo3::{PyTraverseError, PyVisit, intern};
 use uvm_offload::Step;
 
 use super::{Object, Pager, Shortcuts};
@@ -49,6 +49,11 @@ impl Call {
             true => call.within_pass(args, kwargs),
             false => call.run_pass.bind(py).call1((this, args, kwargs)),
         })
+    }
+
+    /// What is compiled refers to the module, whose attributes have this.
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        visit.call(&self.compiled)
     }
 
     fn run<'py>(

@@ -17,7 +17,8 @@ struct Torch {
     linear: Py<PyAny>,
     mul: Py<PyAny>,
     global_hooks: Py<PyAny>,
-    watchers: Vec<Py<PyAny>>,
+    is_grad_enabled: Py<PyAny>,
+    interceptors: Vec<Py<PyAny>>,
     has_function_mode: Py<PyAny>,
     has_curious_mode: Py<PyAny>,
     clear_autocast_cache: Py<PyAny>,
@@ -41,6 +42,16 @@ impl Shortcuts {
     #[new]
     fn new(torch: Torch) -> Self {
         Self(torch)
+    }
+
+    /// Whether a mode, a transform or a tracer is given this thread's operations.
+    fn is_intercepted(&self, py: Python<'_>) -> PyResult<bool> {
+        for interceptor in &self.0.interceptors {
+            if ask(py, interceptor)? {
+                return Ok(true);
+            }
+        }
+        Ok(ask(py, &self.0.has_function_mode)? && ask(py, &self.0.has_curious_mode)?)
     }
 
     /// Returns `weight * other`, or none if that has to be dispatched.
@@ -129,16 +140,14 @@ impl Shortcuts {
             || global.getattr(intern!(py, "_global_forward_pre_hooks"))?.is_truthy()?)
     }
 
-    /// Whether anything but a weight needs to see this thread's operations, as autograd does.
+    /// Whether anything but a weight needs to see this thread's operations.
     fn is_watched(&self, py: Python<'_>) -> PyResult<bool> {
-        let ask = |question: &Py<PyAny>| question.bind(py).call0()?.is_truthy();
-        for watcher in &self.0.watchers {
-            if ask(watcher)? {
-                return Ok(true);
-            }
-        }
-        Ok(ask(&self.0.has_function_mode)? && ask(&self.0.has_curious_mode)?)
+        Ok(ask(py, &self.0.is_grad_enabled)? || self.is_intercepted(py)?)
     }
+}
+
+fn ask(py: Python<'_>, question: &Py<PyAny>) -> PyResult<bool> {
+    question.bind(py).call0()?.is_truthy()
 }
 
 impl<'py> Product<'py> {

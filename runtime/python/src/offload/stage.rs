@@ -53,13 +53,21 @@ impl Stage {
         let (py, Pager { pager, stream }) = (view.py(), self.pager.get());
         let Some(mut state) = self.state.try_lock() else { return Ok(false) };
         let (stream, State { stage, view: latest, views }) = (stream.get(py)?, &mut *state);
-        // SAFETY: the package passes a tensor that it has made for this on the current stream, and
-        // tells PyTorch of each later stream. `view` keeps it, and is kept even if this fails.
+        // SAFETY: the package passes a tensor that it has made for this on the current
+        // stream, and tells PyTorch of each later stream. `view` keeps it, and is kept in any case.
         let begun = call(py, || unsafe { stage.begin_pass(pager, room.addresses(), stream) });
         if !latest.replace(view.clone().unbind()).is_some_and(|earlier| earlier.is(&view)) {
             views.fill_with(|| None);
         }
         begun.map(|()| true)
+    }
+
+    /// Lets go of the room, unless another thread is using it. Says whether it has.
+    fn release(&self) -> bool {
+        let Some(mut state) = self.state.try_lock() else { return false };
+        state.view = None;
+        state.views.fill_with(|| None);
+        true
     }
 }
 

@@ -10,7 +10,7 @@ use super::{Object, Pager, Stage};
 /// The package drops it when its weight gets other memory or another layout.
 #[pyclass(frozen, module = "uvm._native")]
 pub(crate) struct StandIn {
-    /// Programs copy one parameter's attributes to another.
+    /// Programs copy one tensor's attributes to another, and wrappers pass requests for them on.
     weight: Py<PyWeakrefReference>,
     source: Source,
 }
@@ -60,7 +60,8 @@ impl StandIn {
             return Ok(Some(own));
         }
         let make = tensor.getattr_opt(intern!(py, "_uvm_make_stand_in"))?;
-        Ok(make.map(|make| make.call0()).transpose()?.and_then(|it| it.cast_into().ok()))
+        let made = make.map(|make| make.call0()).transpose()?;
+        Ok(made.and_then(|it| it.cast_into().ok()).filter(is_own))
     }
 
     /// The tensor, if the calling thread keeps the weight's own memory on the device already.

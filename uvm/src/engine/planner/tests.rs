@@ -47,14 +47,15 @@ fn event() -> impl Strategy<Value = Event> {
         Advice::UnsetAccessedBy(1),
         Advice::PreferredLocation(GPU),
     ]);
-    let lend = |(device, ranges, insists)| {
+    let leaning = prop_oneof![4 => Just(Leaning::Advised), 1 => Just(Leaning::Resident), 1 => Just(Leaning::InPlace)];
+    let lend = |(device, ranges, insists, leaning)| {
         Event::Lend(Application {
             device,
             ranges,
             thread: ThreadId(1),
             kept: None,
             insists,
-            leaning: Leaning::Advised,
+            leaning,
         })
     };
     prop_oneof![
@@ -64,7 +65,7 @@ fn event() -> impl Strategy<Value = Event> {
         1 => (upkeep, span()).prop_map(|leg| Event::Start(Cause::Upkeep, vec![leg])),
         1 => span().prop_map(Event::Hold),
         1 => span().prop_map(Event::Discard),
-        4 => (among(&[THREADS, GPU, GPU]), prop::collection::vec((span(), access()), 1..3), any::<bool>()).prop_map(lend),
+        4 => (among(&[THREADS, GPU, GPU]), prop::collection::vec((span(), access()), 1..3), any::<bool>(), leaning).prop_map(lend),
         1 => (span(), advice).prop_map(|(span, advice)| Event::Advise(span, advice)),
         4 => any::<usize>().prop_map(Event::End),
         120 => any::<usize>().prop_map(Event::Turn),

@@ -35,6 +35,8 @@ class Home:
         self.step = store.step_of(block.stored)
         self.usual_step = self.step
         """What its module's calls keep: nothing, if its parts, such as experts, move alone."""
+        self.modules = 0
+        """How many have it as a weight of their own."""
         self.next_table: Home | None = None
         """If it is a table of experts, the one that has the next matrix of each."""
         self._storages = {_storage_id(self.memory): self.memory}
@@ -54,6 +56,11 @@ class Home:
         is_worth_it = len(self.step) >= PARTS and (is_paged or (self.packed and table.dim() > 2))
         # Finding the parts waits for the GPU, which a capture forbids.
         return len(self.step) if is_worth_it and not self.pager.is_capturing() else 0
+
+    def note_use_in_parts(self) -> None:
+        """Only its own module's ways count, and not a look from outside, or a tied module's."""
+        if self.modules == 1 and self.pager.keeps(self.step):
+            self.usual_step = ()
 
     def step_of(self, span: range) -> Step:
         """The segments that have `span`, once it is not packed."""

@@ -35,8 +35,8 @@ def embed(home: Home, table: torch.Tensor, chosen: torch.Tensor, *rest: Any) -> 
         return None
     with torch._C._DisableTorchDispatch():
         rows = home.pager.look_up(home.step, EMBEDDING._op, table, chosen, *rest)
-    if rows is not None and home.pager.keeps(home.step):
-        home.usual_step = ()
+    if rows is not None:
+        home.note_use_in_parts()
     return rows
 
 

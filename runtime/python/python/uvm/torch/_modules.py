@@ -28,11 +28,13 @@ class Passes:
         self.pager, self._yielder, self._stage = pager, yielder, stage
 
     def run(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        if self._stage is not None:
-            self._stage.begin_pass()
-        if self._yielder is None:
+        def body() -> Any:
+            if self._stage is not None:
+                self._stage.begin_pass()
             return call.run(args, kwargs)
-        body = functools.partial(call.run, args, kwargs)
+
+        if self._yielder is None:
+            return body()
         return self._yielder.run_pass(self.pager, id(call), (args, kwargs), body)
 
 
@@ -40,6 +42,8 @@ def attach(module: Module, passes: Passes, undo: contextlib.ExitStack) -> None:
     """Prepares a module that has weights in or below it."""
     _link_tables(module)
     homes = [home for _, it in named_tensors(module, recurse=False) if (home := home_of(it))]
+    for home in homes:
+        home.modules += 1
     call = Call(module, homes, passes.pager, SHORTCUTS, passes.run)
     # PyTorch calls this in place of the hooks and `forward`, and leaves it out of copies.
     undo.enter_context(_setting(module, "_compiled_call_impl", call))

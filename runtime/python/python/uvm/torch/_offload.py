@@ -102,6 +102,8 @@ class Offload:
             _follow_leaves(model)
             self.runtime.advise(store.array, Advice.READ_MOSTLY)
             stage = Stage(store, model, device) if compress else None
+            if stage is not None:
+                undo.callback(stage.release)
             passes = Passes(store.pager, yielder, stage)
             for module in model.modules():
                 if any(home_of(tensor) for _, tensor in named_tensors(module)):

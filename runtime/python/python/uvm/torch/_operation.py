@@ -91,9 +91,7 @@ def run(call: Callable[..., Any], args: Any, kwargs: Any, operands: list[Argumen
             home.prepare_to_write()
         span = None if home.is_filled_by(tensor) else span_of(tensor)
         if span is not None and PARTS * len(span) <= len(home.place) and len(home.step) >= PARTS:
-            # Only its own module's ways count, and not a look from outside.
-            if home.pager.keeps(home.step):
-                home.usual_step = ()
+            home.note_use_in_parts()
             if after := home.step_after(span):
                 foreseen[home.pager] = foreseen.get(home.pager, ()) + after
         if home.packed is not None:

@@ -22,13 +22,13 @@ class _Torch:
     clear_autocast_cache = torch.clear_autocast_cache
     set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
     """For this thread. Returns the one that it had."""
-    watchers = (
-        torch.is_grad_enabled,
+    is_grad_enabled = torch.is_grad_enabled
+    interceptors = (
         torch._C._len_torch_dispatch_stack,
         torch._C._are_functorch_transforms_active,
         torch._C._is_tracing,
     )
-    """Each says whether something needs to see this thread's operations."""
+    """Each says whether a mode, a transform or a tracer is given this thread's operations."""
     has_function_mode = torch._C._is_torch_function_mode_enabled
 
     @staticmethod

@@ -10,6 +10,7 @@ from torch.nn import Linear, Module
 from .. import _native
 from .._size import MIB
 from ._layout import extent_of
+from ._shortcuts import SHORTCUTS
 from ._store import Store
 from ._weight import home_of
 
@@ -45,14 +46,22 @@ class Stage:
             packed.staged[layout] = self._native, number
 
     def begin_pass(self) -> None:
-        """Takes as much room as is spare now."""
+        """Takes as much room as is spare now, if the pass can use it."""
         if self._store.pager.is_capturing():
             return
+        size = 0 if SHORTCUTS.is_intercepted() else min(self._most, self._store.spare())
         room, stream = self._room, self._store.current_stream()
-        size = min(self._most, self._store.spare())
-        size = size if size >= self._least else 0
         if room is None or room.memory.nbytes != size:
-            memory = self._allocate(size)
+            del room
+            if not (self.release() and 0 < self._least <= size):
+                return
+            try:
+                with torch.inference_mode(False):
+                    memory = torch.empty(size, dtype=torch.uint8, device=self._device)
+            except torch.cuda.OutOfMemoryError:
+                # The budget is more than the GPU has.
+                self._most = 0
+                return
             room = _Room(memory, functools.partial(_view, memory, self._layouts), stream)
         elif room.stream != stream:
             room.memory.record_stream(torch.cuda.current_stream(self._device))
@@ -60,14 +69,10 @@ class Stage:
         if self._native.begin_pass(extent_of(room.memory), room.view):
             self._room = room
 
-    def _allocate(self, size: int) -> torch.Tensor:
-        try:
-            with torch.inference_mode(False):
-                return torch.empty(size, dtype=torch.uint8, device=self._device)
-        except torch.cuda.OutOfMemoryError:
-            # The budget is more than the GPU has.
-            self._most = 0
-            return self._allocate(0)
+    def release(self) -> bool:
+        """Frees the room, unless another thread is using it. Says whether it has."""
+        self._room = None
+        return self._native.release()
 
 
 def _view(

@@ -68,17 +68,18 @@ class Weight(torch.Tensor):
             return rows
         if effects.may_only_view:
             return func.decompose(*args, **kwargs)
-        if func is _SET:
+        if func.overloadpacket is _SET:
             _prepare_to_set(*args)
         if effects.narrow and not kwargs:
             args = effects.narrow(_count_parts, *args) or args
         operands = _operands(effects, args, kwargs)
+        for operand in operands:
+            if operand.is_written:
+                drop_stand_in(operand.tensor)
         with torch._C._DisableTorchDispatch():
             if effects.uses_elements:
                 result = run(func._op, args, kwargs, operands)
             else:
-                for operand in filter(lambda it: it.is_written, operands):
-                    drop_stand_in(operand.tensor)
                 result = func._op(*args, **kwargs)
             return _guarded(result, [operand.home for operand in operands])
 
@@ -89,7 +90,8 @@ class Weight(torch.Tensor):
         return super().__mul__(other) if scaled is None else scaled
 
     def _uvm_make_stand_in(self) -> StandIn | None:
-        home = home_of(self) if type(self) is Weight else None
+        may_have_tangent = torch.autograd.forward_ad._current_level >= 0
+        home = home_of(self) if type(self) is Weight and not may_have_tangent else None
         return home.give_stand_in(self) if home and home.is_filled_by(self) else None
 
     @property
@@ -163,7 +165,7 @@ class Weight(torch.Tensor):
         return alias_of(self)
 
 
-_SET = torch.ops.aten.set_.source_Tensor
+_SET = torch.ops.aten.set_
 
 _OURS = "_uvm_home", "_uvm_kind", "_uvm_stand_in", "_is_param"
 """The attributes that a tensor has only as a weight."""
@@ -220,13 +222,15 @@ def _watch_assignments() -> torch.library.Library:
     return library
 
 
-def _prepare_to_set(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    # `set_` asks both for their addresses.
+def _prepare_to_set(tensor: torch.Tensor, source: object = None, *_: object) -> None:
+    sources = tensors_in(source)
     if isinstance(tensor, Weight):
         drop_stand_in(tensor)
-        for home in filter(None, [home_of(tensor), home_of(source)]):
+        # `set_` asks both for their addresses.
+        for home in filter(None, map(home_of, [tensor, *sources])):
             home.unpack()
-    _share(tensor, source)
+    for each in sources:
+        _share(tensor, each)
 
 
 def _share(tensor: torch.Tensor, source: torch.Tensor) -> None:
