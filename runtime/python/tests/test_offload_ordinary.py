@@ -280,6 +280,8 @@ def interrupt_at(count, calls):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 def test_ctrl_c_at_any_point_leaves_the_model_usable(device, x, compress):
     model, x = stack(6, torch.bfloat16), x.bfloat16()
+    # This layer's operations are dispatched, and the others take the shortcut.
+    model[2].register_forward_hook(lambda *_: None)
     offloaded, plain = offloaded_and_plain(
         model, "8M" if compress else "6M", device, compress=compress
     )
@@ -295,7 +297,7 @@ def test_ctrl_c_at_any_point_leaves_the_model_usable(device, x, compress):
             assert torch.equal(other_thread.submit(model, x).result(), plain(x))
             if next(calls) <= count:
                 break
-    assert count > 10
+    assert count > 20
     assert offloaded.runtime.counters().faults == 0
 
 
