@@ -161,8 +161,13 @@ impl Device {
     fn lend_pieces(&self, pieces: impl FnOnce() -> Result<Vec<(Piece, Access)>>) -> Result<Loan> {
         worker::refuse_inside("lend").and(uvm::Engine::check_process())?;
         let pieces = pieces().map_err(|error| error.context("lend"))?;
-        let lent = self.runtime.shared.engine.lend(self.index, pieces, Borrower::Caller);
-        Ok(Loan { loan: lent.map_err(|error| error.context("lend"))?, device: self.clone() })
+        self.lend_to(Borrower::Caller, pieces).map_err(|error| error.context("lend"))
+    }
+
+    #[track_caller]
+    pub(crate) fn lend_to(&self, borrower: Borrower, pieces: Vec<(Piece, Access)>) -> Result<Loan> {
+        let loan = self.runtime.shared.engine.lend(self.index, pieces, borrower)?;
+        Ok(Loan { loan, device: self.clone() })
     }
 
     pub(crate) fn everything(&self) -> Vec<(Piece, Access)> {

@@ -42,9 +42,7 @@ pub fn plain(runtime: &Runtime, host_limit: usize, margin: usize) -> Result<plai
 /// [`Device::lend`], it follows advice and waits for no room.
 pub fn lend_to_work(device: &Device, ranges: Option<&[(Region, Access)]>) -> Result<Loan> {
     let pieces = ranges.map_or_else(|| Ok(device.everything()), |ranges| device.pieces(ranges))?;
-    let (engine, borrower) =
-        (&device.runtime().shared.engine, Borrower::WorkOf(ThreadId::current()));
-    Ok(Loan { loan: engine.lend(device.index(), pieces, borrower)?, device: device.clone() })
+    device.lend_to(Borrower::WorkOf(ThreadId::current()), pieces)
 }
 
 /// Whether the kernels of `device` can reach `region`, which is not empty and not managed.

@@ -53,11 +53,7 @@ pub fn resize(device: &Device, bytes: usize) -> Result<bool> {
 /// Lends `ranges` to work that this thread is about to queue, and that reads only a little of them.
 /// What is not on `device` already is reached in place.
 pub fn lend_to_lookup(device: &Device, ranges: &[(Region, Access)]) -> Result<Loan> {
-    let (engine, pieces) = (&device.runtime().shared.engine, device.pieces(ranges)?);
-    Ok(Loan {
-        loan: engine.lend(device.index(), pieces, Borrower::Lookup)?,
-        device: device.clone(),
-    })
+    device.lend_to(Borrower::Lookup, device.pieces(ranges)?)
 }
 
 /// Waits for all the work that is queued on the GPU whose kernels can use the memory at `address`.

@@ -55,12 +55,10 @@ pub(super) struct Claim {
 }
 
 impl Claim {
-    pub(super) fn new(mut step: Step, is_call: bool, stream: Option<CudaStream>) -> Self {
+    pub(super) fn new(step: Step, is_call: bool, stream: Option<CudaStream>) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let (number, thread) = (MADE.fetch_add(1, Ordering::Relaxed), thread::current().id());
-        step.sort_unstable();
-        step.dedup();
-        Self { number, thread, step, is_call, stream }
+        Self { number, thread, step: union(step.iter()), is_call, stream }
     }
 }
 
@@ -71,13 +69,18 @@ impl State {
         self.claims.iter().filter(move |claim| claim.thread == thread).map(|claim| &claim.step)
     }
 
-    /// The size of `step` together with all that the calling thread cannot wait for the end of.
+    /// What the calling thread cannot wait for the end of.
+    fn unavoidable(&self) -> impl Iterator<Item = &Segment> + Clone {
+        self.own().flatten().chain(&self.captured)
+    }
+
+    /// The size of `step` together with that.
     pub(super) fn needed_with(&self, step: &[Segment]) -> usize {
-        union(self.own().flatten().chain(&self.captured).chain(step)).len()
+        union(self.unavoidable().chain(step)).len()
     }
 
     pub(super) fn fits(&self, step: &[Segment]) -> bool {
-        self.has_room_for(self.own().flatten().chain(&self.captured).chain(step))
+        self.has_room_for(self.unavoidable().chain(step))
     }
 
     /// Whether the device holds all of `segments`. Repeats are looked for only if they matter.

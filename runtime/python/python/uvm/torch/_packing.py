@@ -77,7 +77,7 @@ class Packed:
     @property
     def place(self) -> tuple[Step, tuple[int, int], int, int]:
         """As the runtime's stage wants it."""
-        pieces = self._address + self._stored.start, len(self._stored)
+        pieces = self._extent_at(self._stored)
         return self._step, pieces, self._stride, self._size + -self._size % _native.BLOCK_BYTES
 
     def is_all_of(self, tensor: torch.Tensor) -> bool:
@@ -100,8 +100,11 @@ class Packed:
         staged = self.staged.get((tensor.dtype, tensor.shape)) if self.is_all_of(tensor) else None
         return _native.StandIn.packed(tensor, self.copy_of, staged)
 
+    def _extent_at(self, offsets: range) -> tuple[int, int]:
+        return self._address + offsets.start, len(offsets)
+
     def _unpack(self, offsets: range, step: Step, to: torch.Tensor) -> None:
-        packed, numbers = (self._address + offsets.start, len(offsets)), extent_of(to)
+        packed, numbers = self._extent_at(offsets), extent_of(to)
         if not self._unpacker.unpack(self._store.pager, step, packed, self._stride, numbers):
             copy = self._store.read(offsets, self._device)
             self._unpacker.unpack(self._store.pager, (), extent_of(copy), self._stride, numbers)
